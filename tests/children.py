@@ -1,0 +1,47 @@
+"""Runs code that may crash or hang in a child process, on a poisoned heap."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+# Freed memory is overwritten at once, so that a use after free cannot pass unnoticed.
+POISON = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+PRELUDE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); del resource\n"
+
+
+def run(code, *args, timeout=60, env=None):
+    """Run `code` and return the CompletedProcess. A hang raises subprocess.TimeoutExpired."""
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code), *map(str, args)]
+    with subprocess.Popen(
+        command,
+        cwd=ROOT,
+        env={**os.environ, **POISON, **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as child:
+        try:
+            stdout, stderr = child.communicate(timeout=timeout)
+        except BaseException:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            raise
+    return subprocess.CompletedProcess(command, child.returncode, stdout, stderr)
+
+
+def run_clean(code, *args, **options):
+    """Run `code`, require status 0 and an empty stderr, and return its lines of output."""
+    result = run(code, *args, **options)
+    if result.returncode or result.stderr:
+        pytest.fail(f"status {result.returncode}\n{result.stdout}\n{result.stderr}")
+    return result.stdout.splitlines()
