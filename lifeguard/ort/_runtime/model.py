@@ -1,0 +1,99 @@
+"""Loading a model into an OrtSession, and reading what it takes and gives."""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from .api import Api, held, result_of
+from .tensors import DTYPES, dimensions
+
+_TENSOR = 1
+_OTHER_KINDS = {2: "sequence", 3: "map", 4: "opaque", 5: "sparse_tensor", 6: "optional"}
+_ELEMENT_NAMES = {
+    **{element: dtype.name for element, dtype in DTYPES.items()},
+    1: "float",
+    8: "string",
+    11: "double",
+    16: "bfloat16",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """Settings of a session, named as in the stock SessionOptions."""
+
+    graph_optimization_level: int = 99
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    log_severity_level: int = -1
+    config: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Argument:
+    """An input or output of a model, with the attributes of the stock NodeArg."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+    dtype: np.dtype[Any] | None  # None for a type that numpy lacks
+
+
+def create_session(api: Api, env: int, model: str | bytes, options: Options, out: c_void_p) -> None:
+    """Load a path or a serialised model into `out`, as a session on the Env's thread pool.
+
+    The caller has `out` beforehand, because Ctrl-C arrives just as a long load returns.
+    """
+    created = result_of(api.CreateSessionOptions)
+    with held(created, api.ReleaseSessionOptions, "OrtSessionOptions") as native:
+        api.DisablePerSessionThreads(native)
+        api.SetSessionGraphOptimizationLevel(native, options.graph_optimization_level)
+        api.SetSessionLogSeverityLevel(native, options.log_severity_level)
+        if not options.enable_cpu_mem_arena:
+            api.DisableCpuMemArena(native)
+        if not options.enable_mem_pattern:
+            api.DisableMemPattern(native)
+        for key, value in options.config.items():
+            api.AddSessionConfigEntry(native, key.encode(), value.encode())
+        if isinstance(model, bytes):
+            api.CreateSessionFromArray(env, model, len(model), native, byref(out))
+        else:
+            path = model if os.name == "nt" else os.fsencode(model)
+            api.CreateSession(env, path, native, byref(out))
+
+
+def arguments(api: Api, session: int, side: str) -> dict[str, Argument]:
+    """Describe one side of a session: "Input", "Output" or "OverridableInitializer"."""
+    get_count, get_name, get_type = (
+        getattr(api, f"SessionGet{side}{part}") for part in ("Count", "Name", "TypeInfo")
+    )
+    found = {}
+    for index in range(result_of(get_count, session, kind=c_size_t)):
+        text = result_of(get_name, session, index, api.allocator)
+        with held(text, lambda text: api.AllocatorFree(api.allocator, text), "name"):
+            name = ctypes.string_at(text).decode()
+        with held(result_of(get_type, session, index), api.ReleaseTypeInfo, "OrtTypeInfo") as info:
+            found[name] = _describe(api, name, info)
+    return found
+
+
+def _describe(api: Api, name: str, type_info: int) -> Argument:
+    kind = result_of(api.GetOnnxTypeFromTypeInfo, type_info, kind=c_int)
+    if kind != _TENSOR:
+        return Argument(name, _OTHER_KINDS.get(kind, "unknown"), [], None)
+    info = result_of(api.CastTypeInfoToTensorInfo, type_info)
+    element = result_of(api.GetTensorElementType, info, kind=c_int)
+    sizes = dimensions(api, info)
+    symbols = (c_char_p * len(sizes))()
+    api.GetSymbolicDimensions(info, symbols, len(symbols))
+    shape = [
+        size if size >= 0 else symbol.decode() or None
+        for size, symbol in zip(sizes, symbols, strict=True)
+    ]
+    element_name = _ELEMENT_NAMES.get(element, f"element type {element}")
+    return Argument(name, f"tensor({element_name})", shape, DTYPES.get(element))
