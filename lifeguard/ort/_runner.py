@@ -1,0 +1,185 @@
+"""The run and close methods that every kind of session has.
+
+A backend supplies three classes:
+
+- a `Call` (see _call.py), which executes and interrupts one run;
+- an `Engine`, the value of the session's handle, with `call_type` set to that class. Make the
+  handle with `destroy_on="off-loop"`;
+- a `Session`, with `_call_type` set to the same class, that stores the handle as `_handle`.
+
+A backend whose calls may run only on its own threads sets `Engine.executor` and
+`Session._executor`. Every run then goes there, whatever `executor=` says.
+"""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, ClassVar, Self
+
+from lifeguard import Handle, Lease
+
+from ._call import Call, Feed, Names, Outputs
+from ._job import Job
+
+
+class Runner:
+    _call_type: type[Call]
+    _executor: Executor | None = None
+
+    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
+        raise NotImplementedError
+
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        interruptible: bool = False,
+    ) -> Outputs:
+        """Run the model on this thread and return its outputs.
+
+        A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
+        With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
+        """
+        outputs: Outputs
+        call = self._call_type(output_names, input_feed, run_options)
+        if timeout is not None:
+            call.set_timeout(timeout)
+        if interruptible:
+            call.require_stoppable("interruptible")
+        if self._executor is not None or (
+            interruptible and threading.current_thread() is threading.main_thread()
+        ):
+            outputs = Job(call, self._lease).run_interruptibly(self._executor)
+            return outputs
+        with self._lease(on_cancel=call.cancel) as engine:
+            outputs = call.perform(engine)
+        return outputs
+
+    def submit(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        executor: Executor | None = None,
+    ) -> Future[Outputs]:
+        """Queue a run. Time in the queue counts towards `timeout`.
+
+        The future's `cancel()` also stops a run that has begun, though it then returns False.
+        """
+        return self._start(output_names, input_feed, run_options, timeout, executor)
+
+    async def arun(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        executor: Executor | None = None,
+    ) -> Outputs:
+        """Run the model off the event loop. Cancelling the task stops the run."""
+        outputs: Outputs = await self._start(
+            output_names, input_feed, run_options, timeout, executor
+        ).wait()
+        return outputs
+
+    def _start(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any,
+        timeout: float | None,
+        executor: Executor | None,
+    ) -> Job:
+        if executor is not None and not isinstance(executor, Executor):
+            raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+        # The caller is free to refill these containers for its next run.
+        if isinstance(output_names, list):
+            output_names = output_names.copy()
+        if isinstance(input_feed, dict):
+            input_feed = dict(input_feed)
+        call = self._call_type(output_names, input_feed, run_options)
+        if timeout is not None:
+            call.set_timeout(timeout)
+        job = Job(call, self._lease)
+        job.start(executor if self._executor is None else self._executor)
+        return job
+
+
+class Engine:
+    """The value of a session's handle. It must not refer to the session or the handle."""
+
+    call_type: ClassVar[type[Call]]
+    executor: Executor | None = None
+    name: str  # for error messages
+
+    def __leased__(self, lease: Lease[Any]) -> "LeasedSession":
+        return LeasedSession(lease, self)
+
+
+class LeasedSession(Runner):
+    """What a Slot's lease gives: the runs of one version, for as long as that lease is held."""
+
+    def __init__(self, lease: Lease[Any], engine: Engine) -> None:
+        self._held = lease
+        self._call_type = engine.call_type
+        self._executor = engine.executor
+
+    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
+        return self._held.branch(on_cancel=on_cancel, handoff=handoff)
+
+
+class Session(Runner):
+    _handle: Handle[Any]
+
+    @property
+    def handle(self) -> Handle[Any]:
+        """The handle that guards the native session."""
+        return self._handle
+
+    @property
+    def closed(self) -> bool:
+        return self.handle.closed
+
+    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
+        return self.handle.lease(on_cancel=on_cancel, handoff=handoff)
+
+    def cancel(self) -> None:
+        """Stop this session's current and queued runs. The session stays open."""
+        self.handle.cancel()
+
+    def close(
+        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
+    ) -> None:
+        """Refuse new runs, stop the current ones, wait for them, and free the native session."""
+        self.handle.close(cancel=cancel, wait=wait, timeout=timeout)
+
+    async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
+        """Close without blocking the event loop."""
+        await self.handle.aclose(cancel=cancel, timeout=timeout)
+
+    def share(self, *, owner: Any = None, name: str | None = None) -> Self:
+        """Return another session over the same loaded model, to be closed on its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _handle=self.handle.share(owner=owner, name=name))
+        return twin
+
+    def __copy__(self) -> Self:
+        return self.share()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
