@@ -1,0 +1,340 @@
+"""The gate in Python, and the description of both twins.
+
+No lock is taken. Every step is one operation on a dict or an attribute, and each race is settled
+by the order of two steps:
+
+    lease    add the lease, then read `closed`        close   set `closed`, then count leases
+    release  remove the lease, then read `cancelled`  cancel  set `cancelled`, then look it up
+
+Whichever way they interleave, at least one side sees the other.
+
+Ctrl-C can land before the first line of `__exit__`, where no Python code can catch it. So the gate
+holds each lease weakly, and a lease that was never released ends when it is dropped. A released
+lease has given up its weak reference: no finalizer runs for it, and none can swallow a Ctrl-C.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeAlias, TypeVar, final
+
+T_co = TypeVar("T_co", covariant=True)
+
+# `[on_cancel]`. The core appends to it to decide between running the hook and disarming it.
+Hook: TypeAlias = list[Any]
+
+# For one lease: the holder's thread id (None if it has no holder), its task, whether that thread
+# is the one asking, whether it is a call (and not a pin), and its note.
+Holder: TypeAlias = tuple[int | None, object, bool, bool, Any]
+
+_modules = sys.modules
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # Compared by identity, since a new thread may get a dead one's id.
+        self.token = [threading.get_ident()]
+
+
+_thread = _Thread()
+
+
+def current_task() -> object:
+    """The running asyncio task, if any. Never imports asyncio."""
+    try:
+        asyncio = _modules["asyncio"]
+        loop = asyncio._get_running_loop()
+    except (KeyError, AttributeError):  # not imported, or only half
+        return None
+    return None if loop is None else asyncio.current_task(loop)
+
+
+class Gate:
+    __slots__ = ("_leases", "closed", "slow", "value")
+    value: Any
+    closed: bool
+    slow: bool  # send every lease through the core, as a closed gate does
+    # Each value is the lease's ticket, followed by the objects attached to the lease.
+    _leases: dict[weakref.ref[Lease[Any]], list[Any]]
+
+    def __new__(cls, value: Any, /, *for_init: Any) -> Self:
+        self = _new(cls)
+        self.value = value
+        self.closed = self.slow = False
+        self._leases = {}
+        return self
+
+    @property
+    def busy(self) -> int:
+        """The number of leases, pins included."""
+        return len(self._leases)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def admit(
+        self, handle: object, on_cancel: Callable[[], object] | None, handoff: bool
+    ) -> Lease[Any]:
+        """Add a lease, closed or not. One without a handle is a pin, which is never cancelled."""
+        lease: Lease[Any] = _new(Lease)
+        lease._gate = self
+        lease._handle = handle
+        lease._hook = None if on_cancel is None else [on_cancel]
+        lease._cancelled = False
+        lease._note = lease._view = None
+        if handoff:
+            lease._thread = lease._task = None
+        else:
+            lease._thread = _thread.token
+            lease._task = current_task() if "asyncio" in _modules else None
+        lease._ref = ref = weakref.ref(lease, self._dropped)
+        self._leases[ref] = lease._entry = [None]
+        return lease
+
+    def holders(self) -> list[Holder]:
+        found: list[Holder] = []
+        for ref in list(self._leases):
+            if (lease := ref()) is None:
+                found.append((None, None, False, True, None))
+            else:
+                token, is_call = lease._thread, lease._handle is not None
+                mine = token is _thread.token
+                found.append((token[0] if token else None, lease._task, mine, is_call, lease._note))
+        return found
+
+    def cancel(self) -> list[Hook]:
+        """Flag every call as cancelled, and return the hooks of those that are still in."""
+        leases = [ref() for ref in list(self._leases)]
+        return [hook for lease in leases if lease is not None for hook in lease._flag()]
+
+    def attach(self, kept: object) -> None:
+        """Keep an object alive until the current leases have ended."""
+        for entry in list(self._leases.values()):
+            entry.append(kept)
+
+    def forget_others(self) -> None:
+        """After a fork, remove the leases that this thread does not hold. Calls nothing."""
+        for ref in list(self._leases):
+            if (lease := ref()) is None or lease._thread is not _thread.token:
+                del self._leases[ref]
+                if lease is not None:
+                    lease._ref = None
+
+    def _dropped(self, ref: weakref.ref[Lease[Any]], finalizing: Any = sys.is_finalizing) -> None:
+        if not finalizing():
+            self._as_collector(self._forget, ref)
+
+    def _forget(self, ref: weakref.ref[Lease[Any]]) -> None:
+        if entry := self._leases.pop(ref, None):
+            self._ended(None, entry[0])
+
+    if TYPE_CHECKING:  # What the core supplies.
+
+        def _lease_slowly(
+            self, handle: Any, on_cancel: Callable[[], object] | None, handoff: bool
+        ) -> Lease[Any]:
+            """Admit or refuse a lease on a gate that is closed or slow."""
+
+        def _branch(
+            self, lease: Lease[Any], on_cancel: Callable[[], object] | None, handoff: bool
+        ) -> Lease[Any]:
+            """Implement `Lease.branch`."""
+
+        def _entering(self, lease: Lease[Any]) -> None:
+            """A lease on a slow gate is being entered."""
+
+        def _ended(self, hook: Hook | None, ticket: Any) -> None:
+            """A lease ended that was cancelled, or whose gate is closed or slow. Idempotent."""
+
+        def _as_collector(self, function: Callable[..., object], *args: Any) -> None:
+            """Call a function on behalf of a dropped lease."""
+
+        def _fire(self, hooks: list[Hook]) -> None:
+            """Run the hooks of leases that were just flagged."""
+
+        def _cut_off(self) -> None:
+            """The `with` block of a cancelled lease has been left."""
+
+        def _lapsed(self) -> NoReturn:
+            """A released lease was used."""
+
+
+def _check(on_cancel: object) -> None:
+    if not callable(on_cancel):
+        raise TypeError(f"on_cancel must be callable or None, not {type(on_cancel).__name__}")
+
+
+_new = object.__new__
+
+
+@final
+class Lease(Generic[T_co]):
+    """A call in flight. The resource is not destroyed until the lease is released."""
+
+    __module__ = "lifeguard"
+    __slots__ = (
+        "__weakref__",
+        "_cancelled",
+        "_entry",
+        "_gate",
+        "_handle",
+        "_hook",
+        "_note",
+        "_ref",
+        "_task",
+        "_thread",
+        "_view",
+    )
+    _cancelled: bool
+    _entry: list[Any] | None
+    _gate: Gate
+    _handle: object  # keeps the handle from being collected
+    _hook: Hook | None
+    _note: Any  # for audits
+    _ref: weakref.ref[Lease[Any]] | None  # None once released
+    _task: object
+    _thread: list[int] | None
+    _view: Callable[[Lease[Any]], Any] | None  # makes what `value` gives, if not the gate's value
+
+    def __new__(cls) -> Self:
+        raise TypeError("cannot create 'lifeguard.Lease' instances")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("cannot pickle 'lifeguard.Lease' object")
+
+    @property
+    def _ticket(self) -> Any:
+        """The lease's place in a Lock. It is passed to `_ended`."""
+        entry = self._entry
+        return entry and entry[0]
+
+    @_ticket.setter
+    def _ticket(self, ticket: Any) -> None:
+        if entry := self._entry:
+            entry[0] = ticket
+
+    @property
+    def _held(self) -> bool:
+        return self._ref in self._gate._leases
+
+    @property
+    def value(self) -> T_co:
+        """The resource. Raises ClosedError once the lease is released."""
+        value: T_co = self._gate.value
+        if self._ref is None:
+            self._gate._lapsed()
+        return value if self._view is None else self._view(self)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether this call has been asked to stop."""
+        return self._cancelled
+
+    def cancel(self) -> None:
+        """Ask this call to stop: set `cancelled`, and run `on_cancel` unless it has run."""
+        if hooks := self._flag():
+            self._gate._fire(hooks)
+
+    def _flag(self) -> list[Hook]:
+        if self._handle is None:
+            return []
+        self._cancelled = True
+        hook = self._hook
+        return [hook] if hook and self._held else []
+
+    def branch(
+        self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
+    ) -> Lease[T_co]:
+        """Take a further lease for the same call, even if close has begun."""
+        if on_cancel is not None:
+            _check(on_cancel)
+        return self._gate._branch(self, on_cancel, handoff)
+
+    def release(self) -> None:
+        """End the lease. Any thread may call this, and a second call does nothing."""
+        gate = self._gate
+        try:
+            gate._leases.pop(self._ref, None)  # type: ignore[arg-type]
+            if gate.closed or gate.slow or self._cancelled:
+                gate._ended(self._hook, self._ticket)
+            else:
+                self._hook = None
+            self._ref = self._handle = self._entry = self._task = self._view = None
+        except BaseException:
+            gate._leases.pop(self._ref, None)  # type: ignore[arg-type]
+            gate._ended(self._hook, self._ticket)
+            self._ref = self._handle = self._entry = self._task = self._view = None
+            raise
+
+    def __enter__(self) -> T_co:
+        gate = self._gate
+        try:
+            self._thread = _thread.token
+            self._task = current_task() if "asyncio" in _modules else None
+            value: T_co = gate.value
+            if self._ref is None:
+                gate._lapsed()
+            if gate.slow:
+                gate._entering(self)
+            return value if self._view is None else self._view(self)
+        except BaseException:
+            self.release()
+            raise
+
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
+        self.release()
+        if self._cancelled:
+            self._gate._cut_off()
+
+
+class Entrance(Generic[T_co]):
+    """The base of Handle: the part that takes leases."""
+
+    __slots__ = ("_node",)
+    _node: Any
+
+    def lease(
+        self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
+    ) -> Lease[T_co]:
+        """Begin a call, or raise ClosedError.
+
+        `on_cancel()` interrupts this one call. `handoff=True` is for queued work: the lease has
+        no holder until it is entered.
+        """
+        gate: Gate = self._node
+        if on_cancel is not None:
+            _check(on_cancel)
+        if not (gate.closed or gate.slow):
+            lease = gate.admit(self, on_cancel, handoff)
+            if not (gate.closed or gate.slow):
+                return lease
+            lease._hook = None
+            lease.release()
+        return gate._lease_slowly(self, on_cancel, handoff)
+
+
+@final
+class Guard:
+    """Calls `function` with each handle argument leased, and `first` too if it is not None.
+
+    The C twin does that itself for positional arguments on plain open gates. Every other call
+    goes to `slowly`, which gets the same arguments.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], slowly: Callable[..., Any], first: object, /
+    ) -> None:
+        self._function = function
+        self._slowly = slowly
+        self._first = first
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._slowly(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        binds = instance is not None and hasattr(type(self._function), "__get__")
+        return MethodType(self, instance) if binds else self
