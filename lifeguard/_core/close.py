@@ -1,0 +1,119 @@
+"""Close: mark, cancel, drain, destroy.
+
+1. **Mark** the handle and all it owns as closed. From here on the set of calls can only shrink.
+2. **Cancel** those calls (`cancel.py`).
+3. **Drain** and **destroy** (`sweep.py`), on this thread if it can wait. If it cannot, or stops
+   waiting for any reason, the sweep is left parked, and the last lease out finishes it.
+"""
+
+import time
+from collections.abc import Sequence
+
+from .._errors import BusyError, DestroyError
+from .aside import run_aside
+from .busy import describe_holders
+from .cancel import Canceller
+from .collector import in_collector
+from .node import Node, owned
+from .parking import sleep
+from .state import process
+from .sweep import Sweep, awaited, by_age, log_failure, settle
+
+
+def mark(roots: Sequence[Node]) -> list[Node]:
+    """Close these nodes and all that they own. Returns them all, oldest first."""
+    # Children first, so that whoever sees an owner closed is refused by its children too.
+    for node in reversed(owned(roots)):
+        node.close()
+    # Then again, closing each before listing its children. A new child does the opposite (it links
+    # itself, then looks whether its owner is closed), so none is missed.
+    nodes = list(roots)
+    for node in nodes:
+        node.close()
+        if node.holds:
+            nodes += node.children()
+    if len(nodes) > 1:
+        nodes.sort(key=by_age)
+    if process.observer is not None:
+        process.observer.closed(nodes)
+    return nodes
+
+
+def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> None:
+    sweep = None
+    try:
+        nodes = mark(roots)
+        busy = [node for node in nodes if node.busy]
+        canceller = Canceller(busy) if cancel and busy else None
+        if wait and not in_collector() and not (busy and _is_leased_here(busy)):
+            sweep = Sweep(nodes, time.monotonic() + timeout)
+            awaited[sweep] = None
+            if not _wait(sweep, canceller, roots[0], timeout):
+                hand_over(sweep, roots, cancel)
+                return
+            del awaited[sweep]
+        else:
+            settle(nodes)
+            if canceller is not None:
+                canceller.repeat_in_background()
+            return
+    except BaseException:
+        hand_over(sweep, roots, cancel)
+        raise
+    if sweep.errors:
+        failures = "; ".join(f"{node.name!r}: {error!r}" for node, error in sweep.errors)
+        errors = [error for _, error in sweep.errors]
+        raise DestroyError(f"failed to destroy {failures}", errors) from errors[0]
+
+
+def _is_leased_here(nodes: list[Node]) -> bool:
+    return any(mine for node in nodes for _, _, mine, _, _ in node.holders())
+
+
+def _wait(sweep: Sweep, canceller: Canceller | None, root: Node, timeout: float) -> bool:
+    """See a sweep through. False if that would mean waiting for this very thread."""
+    for obstacle in sweep.steps():
+        sweep.raise_interrupt()
+        if obstacle.is_mine():
+            return False
+        assert sweep.deadline is not None
+        left = sweep.deadline - time.monotonic()
+        if left <= 0 and obstacle.remains():
+            raise BusyError(
+                f"{root.name!r} is still busy after {timeout:g} s. It is closed, and will be "
+                f"destroyed when that ends.{describe_holders(sweep.nodes + sweep.reached)}"
+            )
+        pause = left if canceller is None else min(left, canceller.repeat())
+        sleep(obstacle.lot, obstacle.remains, pause)
+    if sweep.interrupt is not None:
+        sweep.raise_interrupt()
+    return True
+
+
+def hand_over(sweep: Sweep | None, roots: Sequence[Node], cancel: bool) -> None:
+    """Stop waiting, wherever a close had got to, and leave the rest to the last lease out."""
+    nodes = mark(roots)
+    if sweep is not None:
+        awaited.pop(sweep, None)
+        while sweep.errors:
+            log_failure(*sweep.errors.pop(0))
+    if cancel:
+        Canceller([node for node in nodes if node.busy]).repeat_in_background()
+    settle(nodes if sweep is None else sorted({*nodes, *sweep.remainder()}, key=by_age))
+
+
+async def aclose(roots: Sequence[Node], cancel: bool, timeout: float) -> None:
+    """Mark here, then do everything that runs a user's code on another thread."""
+    import asyncio
+
+    task = asyncio.current_task()
+    wait = not any(is_held_by(task, node) for node in mark(roots))
+    await run_aside(lambda: close(roots, cancel, wait, timeout))
+
+
+def is_held_by(task: object, node: Node) -> bool:
+    """Whether a task has a lease on a node, or holds its Lock."""
+    lock = node.options.lock
+    if lock is not None and any(ticket.task is task for ticket in lock._granted()):
+        return True
+    return bool(node.busy) and any(holder is task for _, holder, _, _, _ in node.holders())

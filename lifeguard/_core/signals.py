@@ -1,0 +1,79 @@
+"""Shutting down on a signal that would otherwise skip atexit.
+
+The handler cannot shut down on the spot, because the main thread may be inside a lease. It raises
+SystemExit to unwind that thread. The shutdown then runs before non-daemon threads are joined, since
+they may be in calls that only it will cancel.
+"""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from .exit import afterwards, run_exit
+from .options import wrong_type
+from .state import process
+
+_earlier: dict[int, Any] = {}
+
+
+def close_on_signals(*signals: int) -> None:
+    """On these signals (SIGTERM if none is given): unwind the main thread, shut down, and then
+    call the signal's earlier Python handler, or die by the signal if it had none.
+    """
+    for number in signals:
+        if isinstance(number, bool) or not isinstance(number, int):
+            raise wrong_type("each signal", "a signal number", number)
+        fatal = (getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP"))
+        if number not in signal.valid_signals() or number in fatal:
+            raise ValueError(f"signal {number!r} cannot be handled")
+    for number in signals or [signal.SIGTERM]:
+        earlier = signal.signal(number, _handle)
+        if earlier is not _handle:
+            _earlier[number] = earlier
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if process.halted and not afterwards:
+        _pass_on(number)
+        return
+    if not afterwards:
+        afterwards.append(partial(_pass_on, number))
+    if process.exiting is not None:
+        return
+    try:
+        vars(threading)["_register_atexit"](run_exit)
+    except RuntimeError:  # the main thread has unwound already, and is joining the others
+        run_exit()
+    else:
+        raise SystemExit(128 + number)
+
+
+def _pass_on(number: int) -> None:
+    earlier = _earlier[number]
+    if not callable(earlier) or earlier is signal.default_int_handler:
+        _flush()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        return
+    try:
+        earlier(number, None)
+    except SystemExit as request:  # too late for the interpreter to honour
+        status = request.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+        atexit._run_exitfuncs()
+        _flush()
+        os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()

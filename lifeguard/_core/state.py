@@ -1,0 +1,61 @@
+"""What the core knows about this process and about the current thread."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from .node import Node
+
+
+class Observer(Protocol):
+    """An audit. Its methods may be called by the collector, so they must not block."""
+
+    def made(self, node: Node) -> None:
+        """A node is about to be linked. Set `node.slow` to hear of its leases."""
+
+    def leased(self, node: Node) -> object:
+        """A call on a slow node begins. The result is the lease's note."""
+
+    def closed(self, nodes: list[Node]) -> None:
+        """These nodes were just marked, perhaps not for the first time."""
+
+    def dropped(self, node: Node) -> None:
+        """An open node's handle was collected."""
+
+
+class Thread:
+    """Stands for one thread. Compared by identity, since a new thread may get a dead one's id."""
+
+    __slots__ = ("ident",)
+
+    def __init__(self) -> None:
+        self.ident = threading.get_ident()
+
+
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.thread = Thread()
+        self.collecting = False  # working for a dropped handle or lease
+        self.acting_for: Node | None = None  # running its cancel hook or status function
+        self.cancelling = False  # ... and it is a cancel hook
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.forks: list[None] = []  # one item for each fork in progress
+        self.exiting: Thread | None = None  # the thread that runs the exit shutdown
+        self.halted = False  # that shutdown is making its last pass, or is over
+        self.observer: Observer | None = None
+
+
+here = _Here()
+process = _Process()
+
+# What must never be deallocated. The extra reference outlasts the interpreter's finalization.
+forever: list[object] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(forever))
