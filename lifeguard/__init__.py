@@ -1,0 +1,49 @@
+"""Native resources that are safe to close."""
+
+from ._core.exit import exiting, set_exit_timeout
+from ._core.guarded import guarded
+from ._core.handle import Handle, HasHandle, Scope
+from ._core.lock import Lock
+from ._core.shutdown import ShutdownReport, ashutdown, shutdown
+from ._core.signals import close_on_signals
+from ._errors import (
+    BusyError,
+    CallCancelledError,
+    ClosedError,
+    DeadlineError,
+    DestroyError,
+    ForkedError,
+    LifeguardError,
+)
+from ._gate import ACCELERATED, Lease
+from ._kinds.library import Library
+from ._kinds.pool import ThreadPool
+from ._kinds.slot import Slot
+from ._kinds.status import StatusKind
+
+__all__ = [
+    "ACCELERATED",
+    "BusyError",
+    "CallCancelledError",
+    "ClosedError",
+    "DeadlineError",
+    "DestroyError",
+    "ForkedError",
+    "Handle",
+    "HasHandle",
+    "Lease",
+    "Library",
+    "LifeguardError",
+    "Lock",
+    "Scope",
+    "ShutdownReport",
+    "Slot",
+    "StatusKind",
+    "ThreadPool",
+    "ashutdown",
+    "close_on_signals",
+    "exiting",
+    "guarded",
+    "set_exit_timeout",
+    "shutdown",
+]

@@ -1,0 +1,1 @@
+"""The kinds of native resource that most bindings need."""
