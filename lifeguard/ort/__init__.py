@@ -6,4 +6,7 @@ import os
 # and can hang the exit of a forked child.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__: list[str] = []
+from ._install import install, uninstall
+from ._session import InferenceSession
+
+__all__ = ["InferenceSession", "install", "uninstall"]

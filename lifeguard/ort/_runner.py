@@ -43,7 +43,6 @@ class Runner:
         A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
         With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
         """
-        outputs: Outputs
         call = self._call_type(output_names, input_feed, run_options)
         if timeout is not None:
             call.set_timeout(timeout)
@@ -52,11 +51,11 @@ class Runner:
         if self._executor is not None or (
             interruptible and threading.current_thread() is threading.main_thread()
         ):
-            outputs = Job(call, self._lease).run_interruptibly(self._executor)
+            outputs: Outputs = Job(call, self._lease).run_interruptibly(self._executor)
             return outputs
         with self._lease(on_cancel=call.cancel) as engine:
             outputs = call.perform(engine)
-        return outputs
+            return outputs
 
     def submit(
         self,

@@ -1,0 +1,249 @@
+"""The drop-in for onnxruntime.InferenceSession.
+
+It is a subclass, to pass isinstance(), but it holds none of the stock state: that lives in a stock
+session inside its engine, which shares have in common and close can let go of. The stock getters
+work unchanged on the attributes that are mirrored here. Every other public stock method, even one
+that a later onnxruntime adds, is called on the engine's session under a lease.
+
+install() puts this class under other packages' subclasses, whose attributes may have any name. So
+the stock methods depend on just one instance attribute, `_reference`. That also does the pickling,
+which leaves every pickling hook free for a subclass.
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self, get_args
+
+from lifeguard import Handle, Lease
+
+from . import _metadata
+from ._call import Call, Feed, Names, Outputs
+from ._engine import Stock, StockCall, StockEngine, empty_frames
+from ._job import Job
+from ._recipe import Recipe
+from ._reference import AfterFork, Reference
+from ._runner import Session
+from ._stock_calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
+
+DEFAULT_NAME = "InferenceSession"
+
+
+class InferenceSession(Session, Stock):  # type: ignore[misc]
+    """An onnxruntime.InferenceSession that can be closed, cancelled and given deadlines.
+
+    It takes the stock arguments, and:
+
+    - `owner`: a handle whose close also closes this session;
+    - `name`: for errors and audits; by default, the model file's name;
+    - `after_fork`: what a forked child does. "reload" loads the model again on first use, "reuse"
+      runs the parent's copy, and "invalidate" raises ForkedError.
+    """
+
+    __module__ = "lifeguard.ort"
+    _call_type = StockCall
+    _reference: Reference
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: Any = None,
+        providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        owner: Any = None,
+        name: str | None = None,
+        after_fork: AfterFork = "reload",
+        **kwargs: Any,
+    ) -> None:
+        if after_fork not in get_args(AfterFork):
+            raise ValueError(f"after_fork must be one of {get_args(AfterFork)}, not {after_fork!r}")
+        recipe = Recipe.note(path_or_bytes, sess_options, providers, provider_options, kwargs)
+        if name is None:
+            name = os.path.basename(recipe.model) if isinstance(recipe.model, str) else DEFAULT_NAME
+        reference = Reference.open(StockEngine(name, recipe), after_fork, owner)
+        try:
+            with reference.handle.lease() as engine:
+                engine.load(path_or_bytes, sess_options, providers, provider_options)
+        except BaseException as error:
+            empty_frames(error)
+            del path_or_bytes, sess_options, recipe  # the error keeps this frame
+            reference.handle.close()
+            raise
+        self._reference = reference
+
+    @property
+    def handle(self) -> Handle[Any]:
+        """The handle that guards the native session. A forked child gets a new one."""
+        return self._reference.current()
+
+    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
+        return self._reference.current().lease(on_cancel=on_cancel, handoff=handoff)
+
+    def share(self, *, owner: Any = None, name: str | None = None) -> Self:
+        """Return another session over the same loaded model, to be closed on its own."""
+        twin: Self = object.__new__(type(self))
+        twin.__dict__.update(vars(self), _reference=self._reference.share(owner, name))
+        return twin
+
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        interruptible: bool = False,
+    ) -> Outputs:
+        """Run the model on this thread and return its outputs.
+
+        A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
+        With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
+        """
+        if interruptible:
+            return super().run(
+                output_names, input_feed, run_options, timeout=timeout, interruptible=True
+            )
+        call = StockCall(output_names, input_feed, run_options)
+        if timeout is not None:
+            call.set_timeout(timeout)
+        with self._reference.current().lease(on_cancel=call.cancel) as engine:
+            outputs: Outputs = call.perform(engine)
+        return outputs
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        callback: Callable[[Outputs, Any, str], object],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Run on another thread, and there call `callback(outputs, user_data, error message)`."""
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, not {callback!r}")
+        self._validate_input(list(input_feed.keys()))
+        names = output_names.copy() if isinstance(output_names, list) else output_names
+        call = CallbackCall(names, dict(input_feed), run_options, callback, user_data)
+        Job(call, self._reference.current().lease).start(None)
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
+    ) -> Any:
+        return _perform(self, OrtValuesCall(output_names, input_dict_ort_values, run_options))
+
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        _perform(self, BindingCall(iobinding, run_options))
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Sequence[Any],
+    ) -> None:
+        arguments = feed_names, feeds, fetch_names, fetches, fetch_devices
+        _perform(self, VectorCall(run_options, *arguments))
+
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """Load the model again with these providers, for this session and its shares.
+
+        Runs in flight finish on the old providers. If the load fails, those stay in use.
+        """
+        with self._reference.current().lease() as engine:
+            engine.set_providers(providers, provider_options)
+
+    if hasattr(Stock, "get_provider_graph_assignment_info"):
+
+        def get_provider_graph_assignment_info(self) -> Sequence[Any]:
+            with self._reference.current().lease() as engine:
+                return engine.apply(_metadata.read_assignments)
+
+    @property
+    def _enable_fallback(self) -> bool | None:
+        return _described(self._reference).fallback
+
+    @_enable_fallback.setter
+    def _enable_fallback(self, enabled: bool) -> None:
+        self._reference.engine.fallback = enabled
+
+
+def _perform(session: InferenceSession, call: Call) -> Any:
+    with session._reference.current().lease(on_cancel=call.cancel) as engine:
+        return call.perform(engine)
+
+
+def _described(reference: Reference) -> StockEngine:
+    """Return the engine, once it has metadata. Only an unpickled one has to load for that."""
+    if reference.engine.metadata is None:
+        with reference.current().lease() as engine:
+            engine.ensure_loaded()
+    return reference.engine
+
+
+class _Mirror:
+    """A computed attribute that an instance may override by assigning to it."""
+
+    def __init__(self, read: Callable[[InferenceSession], Any]) -> None:
+        self._read = read
+
+    def __get__(self, session: InferenceSession | None, cls: type | None = None) -> Any:
+        return self if session is None else self._read(session)
+
+
+def _read_metadata(name: str, session: InferenceSession) -> Any:
+    try:
+        return (_described(session._reference).metadata or {})[name]
+    except KeyError:
+        raise AttributeError(name) from None
+
+
+def _read_leased(name: str, session: InferenceSession) -> Any:
+    with session._reference.current().lease() as engine:
+        return engine.apply(getattr, name)
+
+
+def _guard(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(self: InferenceSession, /, *args: Any, **kwargs: Any) -> Any:
+        with self._reference.current().lease() as engine:
+            return engine.apply(method, *args, **kwargs)
+
+    return guarded
+
+
+_LEASED_ATTRIBUTES = "_model_bytes", "_sess", "_sess_options_initial"
+_INHERITED_METHODS = {
+    "disable_fallback",
+    "enable_fallback",
+    "get_input_epdevices",
+    "get_input_memory_infos",
+    "get_inputs",
+    "get_modelmeta",
+    "get_output_memory_infos",
+    "get_outputs",
+    "get_overridable_initializers",
+    "get_provider_options",
+    "get_providers",
+    "get_session_options",
+    "io_binding",
+}
+
+
+def _mirror_stock() -> None:
+    for name in _metadata.ATTRIBUTES:
+        setattr(InferenceSession, name, _Mirror(functools.partial(_read_metadata, name)))
+    for name in _LEASED_ATTRIBUTES:
+        setattr(InferenceSession, name, _Mirror(functools.partial(_read_leased, name)))
+    for name in "closed", "handle":  # not properties, which a subclass could not assign to
+        setattr(InferenceSession, name, _Mirror(getattr(InferenceSession, name).fget))
+    for name, method in inspect.getmembers(Stock, inspect.isfunction):
+        replaced = getattr(InferenceSession, name) is not method
+        if not (replaced or name.startswith("_") or name in _INHERITED_METHODS):
+            setattr(InferenceSession, name, _guard(method))
+
+
+_mirror_stock()

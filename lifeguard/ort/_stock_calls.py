@@ -1,0 +1,70 @@
+"""The stock session's other ways to run a model, as calls that can be stopped."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ._binding import GuardedBinding
+from ._call import Feed, Names
+from ._engine import Stock, StockCall, StockEngine
+
+_log = logging.getLogger("lifeguard")
+
+
+class OrtValuesCall(StockCall):
+    def invoke(self, engine: StockEngine, options: Any) -> Any:
+        return engine.apply_with_fallback(
+            Stock.run_with_ort_values, self.output_names, self.input_feed, options
+        )
+
+
+class VectorCall(StockCall):
+    def __init__(self, run_options: Any, *arguments: Any) -> None:
+        super().__init__(None, {}, run_options)
+        self._arguments = arguments
+
+    def invoke(self, engine: StockEngine, options: Any) -> Any:
+        return engine.apply(Stock.run_with_ortvaluevector, options, *self._arguments)
+
+
+class BindingCall(StockCall):
+    def __init__(self, binding: Any, run_options: Any) -> None:
+        super().__init__(None, {}, run_options)
+        self._binding = binding
+
+    def invoke(self, engine: StockEngine, options: Any) -> Any:
+        if not isinstance(self._binding, GuardedBinding):
+            return engine.apply(Stock.run_with_iobinding, self._binding, options)
+        with self._binding._bound.lease() as bound:
+            return engine.apply(Stock.run_with_iobinding, bound.binding, options)
+
+
+class CallbackCall(StockCall):
+    """`run_async`, on a thread of ours.
+
+    The stock one calls back on a thread of the session's own pool, where the last lease could not
+    destroy the session; it also crashes at exit and hangs after fork. The callback runs under the
+    lease, so that close and the exit wait for it.
+    """
+
+    def __init__(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any,
+        callback: Callable[[Any, Any, str], object],
+        user_data: Any,
+    ) -> None:
+        super().__init__(output_names, input_feed, run_options)
+        self._callback = callback
+        self._user_data = user_data
+
+    def perform(self, engine: StockEngine) -> None:
+        try:
+            outputs, message = super().perform(engine), ""
+        except Exception as error:
+            outputs, message = [], str(error) or repr(error)
+        try:
+            self._callback(outputs, self._user_data, message)
+        except Exception:
+            _log.exception("the run_async callback of %r raised", engine.name)

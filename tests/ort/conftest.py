@@ -1,0 +1,31 @@
+import pytest
+
+from lifeguard.ort import InferenceSession
+from tests.ort import models
+from tests.ort.runs import with_threads
+
+
+@pytest.fixture
+def tiny():
+    with InferenceSession(models.tiny(), name="tiny") as session:
+        yield session
+
+
+@pytest.fixture
+def slow():
+    with InferenceSession(models.slow(), with_threads(1), name="slow") as session:
+        yield session
+
+
+@pytest.fixture
+def tiny_path(tmp_path):
+    path = tmp_path / "tiny.onnx"
+    path.write_bytes(models.tiny())
+    return path
+
+
+@pytest.fixture
+def slow_path(tmp_path):
+    path = tmp_path / "slow.onnx"
+    path.write_bytes(models.slow())
+    return path

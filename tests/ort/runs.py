@@ -1,0 +1,43 @@
+"""Watching stock runs and native sessions from outside."""
+
+import os
+import sys
+import weakref
+
+import onnxruntime
+
+from tests.waiting import until
+
+_RUN_METHODS = {"run", "invoke", "run_with_iobinding", "run_with_ortvaluevector"}
+_STOCK_FILE = onnxruntime.InferenceSession.run.__code__.co_filename
+
+
+def native_runs():
+    """Count the threads that are inside a native run, which has let go of the GIL."""
+    codes = [frame.f_code for frame in sys._current_frames().values()]
+    return sum(code.co_filename == _STOCK_FILE and code.co_name in _RUN_METHODS for code in codes)
+
+
+def until_running(count=1):
+    until(lambda: native_runs() == count)
+
+
+def native_session(session):
+    """A weak reference, which dies when the native session is deleted."""
+    return weakref.ref(session._sess)
+
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def with_threads(count):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = count
+    options.log_severity_level = 4  # a terminated run is logged as an error
+    return options

@@ -1,0 +1,105 @@
+"""Exiting with work in flight, in child processes on a poisoned heap."""
+
+import signal
+
+import pytest
+
+from tests import children
+
+SETUP = """
+import asyncio, os, signal, sys, threading, time
+import numpy as np
+import onnxruntime
+import lifeguard
+from lifeguard.ort import InferenceSession
+from tests.ort.runs import until_running, with_threads
+
+forever = {"steps": np.array(2**62)}
+short = {"steps": np.array(1)}
+
+def daemon(function, *args):
+    threading.Thread(target=function, args=args, daemon=True).start()
+
+def repeat(function, *args):
+    while True:
+        function(*args)
+
+def load(kind=InferenceSession):
+    return kind(sys.argv[1], with_threads(2))
+"""
+
+IN_FLIGHT = {
+    "every kind of run": """
+        session = load()
+        daemon(session.run, None, forever)
+        daemon(session.run, None, forever, onnxruntime.RunOptions())
+        daemon(lambda: session.submit(None, forever, timeout=3600).result())
+        daemon(lambda: asyncio.run(session.arun(None, forever)))
+        session.run_async(None, forever, lambda *_: None, None)
+        until_running(5)
+        for _ in range(50):
+            session.submit(None, forever)
+    """,
+    "short runs and loads": """
+        session = load()
+        daemon(repeat, session.run, None, short)
+        daemon(repeat, load)
+        time.sleep(0.05)
+    """,
+    "a caller's options after an earlier close": """
+        session = load()
+        daemon(session.run, None, forever, onnxruntime.RunOptions())
+        until_running()
+        session.close(wait=False)
+    """,
+    "a loop that has closed": """
+        async def main():
+            global task
+            task = asyncio.ensure_future(load().arun(None, forever, onnxruntime.RunOptions()))
+            await asyncio.to_thread(until_running)
+        asyncio.run(main())
+    """,
+}
+
+
+def script(body):
+    return SETUP + "\n".join(line[8:] for line in body.splitlines())
+
+
+@pytest.mark.parametrize("cycles", [1, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("body", IN_FLIGHT.values(), ids=IN_FLIGHT)
+def test_the_exit_is_clean(slow_path, body, cycles):
+    for _ in range(cycles):
+        result = children.run(script(body) + "\nsys.exit(3)", slow_path)
+        assert (result.returncode, result.stderr) == (3, "")
+
+
+def test_control_a_stock_session_crashes_at_exit(slow_path):
+    # The finalizer holds the interpreter in its teardown while the run comes back.
+    body = """
+        class Linger:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.2)
+        sys.modules["linger"] = type(sys)("linger")
+        sys.modules["linger"].linger = Linger()
+        session = load(onnxruntime.InferenceSession)
+        daemon(repeat, session.run, None, {"steps": np.array(100)})
+        until_running()
+    """
+    guarded = body.replace("onnxruntime.InferenceSession", "")
+    assert children.run_clean(script(guarded), slow_path) == []
+    if children.run(script(body), slow_path).returncode >= 0:
+        pytest.skip("this Python parks a daemon thread at exit instead of unwinding it")
+
+
+def test_sigterm_stops_an_interruptible_run(slow_path):
+    body = """
+        lifeguard.close_on_signals(signal.SIGTERM)
+        witness = lifeguard.Handle(1, lambda _: print("destroyed", flush=True))
+        daemon(lambda: (until_running(), os.kill(os.getpid(), signal.SIGTERM)))
+        InferenceSession(sys.argv[1], with_threads(2), owner=witness).run(
+            None, forever, interruptible=True
+        )
+    """
+    result = children.run(script(body), slow_path)
+    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGTERM, "destroyed\n", "")

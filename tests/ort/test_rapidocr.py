@@ -1,0 +1,90 @@
+"""install() on a real package, unchanged: rapidocr, which ships its three models."""
+
+import importlib.util
+
+import pytest
+
+from tests import children
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("rapidocr"), reason="needs rapidocr"),
+]
+
+# rapidocr is imported first, and takes its own reference to the stock class.
+SETUP = """
+import sys, threading
+
+def stay_offline(event, _):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        raise OSError("this test is offline")
+
+sys.addaudithook(stay_offline)
+
+import cv2, numpy as np
+from rapidocr import RapidOCR
+import lifeguard.ort
+from tests.ort.runs import until_running
+
+image = np.full((200, 760, 3), 255, np.uint8)
+for text, baseline in ("Close it safely", 80), ("Invoice 2048", 160):
+    cv2.putText(image, text, (20, baseline), cv2.FONT_HERSHEY_SIMPLEX, 2, (0, 0, 0), 3)
+
+def reader():
+    return RapidOCR(params={"Global.log_level": "error"})
+"""
+
+
+def test_the_text_is_the_same_and_every_session_is_audited():
+    body = """
+from lifeguard.audit import LeakError, no_leaks, snapshot
+
+def read(ocr):
+    result = ocr(image)
+    return result.txts, result.scores, result.boxes.tolist()
+
+stock = read(reader())
+lifeguard.ort.install()
+try:
+    with no_leaks():
+        ocr = reader()
+        assert read(ocr) == stock
+except LeakError as error:
+    print(*sorted(handle.name for handle in snapshot().handles if handle.name in str(error)))
+print(*stock[0], sep="|")
+"""
+    names, text = children.run_clean(SETUP + body, timeout=120)
+    assert [name.endswith(".onnx") for name in names.split()] == [True] * 3
+    assert text == "Close it safely|Invoice 2048"
+
+
+# The finalizer holds the interpreter in its teardown while the run comes back.
+EXIT = """
+import time
+
+class Linger:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+def recognize():
+    while True:
+        ocr(image)
+        warm.set()
+
+sys.modules["linger"] = type(sys)("linger")
+sys.modules["linger"].linger = Linger()
+ocr, warm = reader(), threading.Event()
+threading.Thread(target=recognize, daemon=True).start()
+warm.wait()
+until_running()
+"""
+
+
+def test_the_exit_is_clean_with_a_daemon_thread_in_mid_recognition():
+    for _ in range(5):
+        assert children.run_clean(SETUP + "lifeguard.ort.install()" + EXIT, timeout=120) == []
+
+
+def test_control_it_crashes_without_install():
+    if all(children.run(SETUP + EXIT, timeout=120).returncode >= 0 for _ in range(3)):
+        pytest.skip("this Python parks a daemon thread at exit instead of unwinding it")
