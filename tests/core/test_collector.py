@@ -1,0 +1,147 @@
+import ctypes
+import gc
+import logging
+import threading
+import warnings
+
+import pytest
+
+from lifeguard import Handle, Scope
+from tests.calls import Call
+from tests.children import run_clean
+from tests.waiting import LIMIT, in_thread, until
+
+
+def make_garbage(*objects):
+    cycle = [*objects]
+    cycle.append(cycle)
+
+
+def test_dropping_destroys_and_warns_at_the_users_line(gone):
+    with pytest.warns(ResourceWarning, match="'dropped'") as caught:
+        gone("dropped")
+    assert gone == ["dropped"]
+    assert caught[0].filename == __file__
+
+
+def test_no_warning_with_nothing_to_free(gone):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        gone("a", warn=False)
+        Handle(1, None, name="dropped")
+        Scope("dropped")
+    assert (gone, caught) == (["a"], [])
+
+
+def test_children_of_a_dropped_handle_keep_working(gone):
+    with gone("top") as top:
+        child = gone("child", owner=gone("middle", owner=top, warn=False))
+        with child.lease() as value:
+            assert (value, gone) == ("child", [])
+    assert gone == ["child", "middle", "top"]
+
+
+def test_only_a_scope_keeps_its_children(gone):
+    with Scope() as scope, gone("owner") as owner:
+        gone("kept", owner=scope, warn=False)
+        gone("not kept", owner=owner, warn=False)
+        assert gone == ["not kept"]
+
+
+def test_scope_lets_go_of_closed_children(gone):
+    with Scope() as scope:
+        gone("a", owner=scope).close()
+        assert (scope.refs, scope._owned) == (1, {})
+
+
+def test_lease_keeps_its_handle(gone):
+    with gone("a", warn=False).lease():
+        gc.collect()
+        assert gone == []
+    assert gone == ["a"]
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_edges_order_a_garbage_cycle(step, gone):
+    a = gone("a", warn=False)
+    b = gone("b", owner=a, warn=False)
+    make_garbage(*[a, b, gone("c", needs=[b], warn=False)][::step])
+    del a, b
+    gc.collect()
+    assert gone == ["c", "b", "a"]
+
+
+def test_finally_of_a_collected_generator_sees_a_live_resource(gone):
+    def generator(lease):
+        try:
+            yield
+        finally:
+            gone.append("finally")
+
+    suspended = generator(gone("a", warn=False).lease())
+    next(suspended)
+    make_garbage(suspended)
+    del suspended
+    gc.collect()
+    assert gone == ["finally", "a"]
+
+
+def test_close_in_a_finalizer_neither_warns_nor_waits(gone):
+    class Wrapper:
+        def __init__(self, handle):
+            self.handle = handle
+
+        def __del__(self):
+            self.handle.close()
+
+    busy = gone("busy")
+    with Call(busy):
+        make_garbage(Wrapper(gone("idle")), Wrapper(busy))
+        gc.collect()
+        assert gone == ["idle"]
+    assert gone == ["idle", "busy"]
+
+
+def test_errno_survives_a_destructor():
+    ctypes.set_errno(2)
+    Handle(9, ctypes.set_errno, warn=False)
+    assert ctypes.get_errno() == 2
+    handle = Handle(9, ctypes.set_errno)
+    with handle.lease():
+        handle.close()
+    assert ctypes.get_errno() == 2
+
+
+def test_failure_in_the_collector_is_logged_without_waiting_for_logging(caplog):
+    def hold_the_handler():
+        with caplog.handler.lock:
+            held.set()
+            assert finish.wait(LIMIT)
+
+    held, finish = threading.Event(), threading.Event()
+    holder = in_thread(hold_the_handler)
+    assert held.wait(LIMIT)
+    Handle(1, lambda _: 1 / 0, warn=False)
+    finish.set()
+    holder.result(LIMIT)
+    until(lambda: "ZeroDivisionError" in caplog.text)
+    assert caplog.records[0].levelno == logging.ERROR
+
+
+@pytest.mark.parametrize("callback", ["pass", "gc.callbacks.append(lambda *_: None)"])
+def test_collector_callbacks_do_not_swallow_ctrl_c(callback):
+    code = f"""
+        import gc, os, signal, sys, weakref, lifeguard
+        {callback}
+        sys.unraisablehook = lambda _: None
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        ballast = [[] for _ in range(300_000)]
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                gc.collect()
+            print("swallowed")
+        except KeyboardInterrupt:
+            print("raised")
+    """
+    # The second case is the control: a Python callback does swallow it.
+    assert run_clean(code) == ["raised" if callback == "pass" else "swallowed"]

@@ -1,0 +1,117 @@
+import threading
+import time
+
+import pytest
+
+from lifeguard import BusyError, ClosedError, Handle, Lock, guarded
+from tests.calls import Call
+from tests.waiting import LIMIT, in_thread, until
+
+
+def overlaps(lock):
+    inside, seen = [], []
+
+    def use(_):
+        inside.append(None)
+        time.sleep(0.0001)
+        seen.append(len(inside) > 1)
+        inside.pop()
+
+    def work():
+        for _ in range(50):
+            with Handle(1, use, lock=lock) as handle, handle.lease() as value:
+                use(value)
+
+    for worker in [in_thread(work) for _ in range(4)]:
+        worker.result(LIMIT)
+    assert len(seen) == 400
+    return sum(seen)
+
+
+def test_leases_and_destructors_are_exclusive():
+    assert overlaps(Lock()) == 0
+
+
+def test_control_they_overlap_without_a_lock():
+    assert overlaps(None) > 0
+
+
+def test_lock_is_reentrant_and_released_from_any_thread(gone):
+    lock = Lock()
+    with gone("a", lock=lock) as handle, handle.share() as share:
+        with lock, handle.lease():
+            lease = share.lease()
+        waiter = in_thread(lambda: handle.lease().release())
+        until(lambda: len(lock._tickets) == 2)
+        assert not waiter.done()
+        in_thread(lease.release).result(LIMIT)
+        waiter.result(LIMIT)
+
+
+def test_lock_follows_a_lease_to_the_thread_that_enters_it(gone):
+    def enter():
+        with lease, handle.lease() as value:
+            return value
+
+    with gone("a", lock=Lock()) as handle:
+        lease = handle.lease()
+        assert in_thread(enter).result(LIMIT) == "a"
+
+
+def test_close_turns_away_a_lease_that_waits_for_the_lock(gone):
+    lock = Lock()
+    handle = gone("a", lock=lock)
+    with lock:
+        waiter = in_thread(handle.lease)
+        until(lambda: len(lock._tickets) == 2)
+        handle.close()
+        assert gone == ["a"]
+        with pytest.raises(ClosedError):
+            waiter.result(LIMIT)
+
+
+def test_timeout_covers_the_lock(gone):
+    lock = Lock()
+    with gone("busy", lock=lock) as busy, Call(busy):
+        with pytest.raises(BusyError, match="lock of 'idle' is held by thread 'caller'"):
+            gone("idle", lock=lock).close(timeout=0.01)
+        assert gone == []
+    assert gone == ["idle", "busy"]
+
+
+def test_collector_defers_to_any_holder(gone):
+    lock = Lock()
+    with gone("busy", lock=lock) as busy:
+        with Call(busy):
+            gone("a", lock=lock, warn=False)
+            assert gone == []
+        with lock:
+            with busy.lease():
+                for _ in range(2000):
+                    gone("b", lock=lock, warn=False)
+            assert gone == ["a"]
+        assert gone == ["a"] + ["b"] * 2000
+
+
+def test_cancel_hook_runs_without_the_lock(gone):
+    def hook(_):
+        with handle.lease():
+            call.stop.set()
+
+    handle = gone("a", lock=Lock(), cancel=hook)
+    call = Call(handle)
+    handle.close(timeout=LIMIT)
+    assert gone == ["a"]
+
+
+def test_guarded_takes_locks_in_a_fixed_order(gone):
+    start = threading.Barrier(2)
+    call = guarded(lambda *values: time.sleep(0))
+
+    def work(*handles):
+        start.wait(LIMIT)
+        return len([call(*handles) for _ in range(300)])
+
+    with gone("a", lock=Lock()) as a, gone("b", lock=Lock()) as b:
+        workers = [in_thread(work, a, b), in_thread(work, b, a)]
+        assert [worker.result(LIMIT) for worker in workers] == [300, 300]

@@ -1,0 +1,64 @@
+import signal
+
+import pytest
+
+import lifeguard
+from tests.children import run
+from tests.core.scripts import script
+
+BODY = """
+    {before}
+    a = make("a")
+    call_in_thread(a, daemon=False)
+    try:
+        with a.lease():
+            os.kill(os.getpid(), signal.{name})
+            time.sleep(60)
+    finally:
+        print("unwound")
+"""
+ORDERLY = ["unwound", "call over", "a"]
+
+
+def outcome(before, name="SIGTERM"):
+    result = run(script(BODY.format(before=before, name=name)))
+    assert result.stderr == ""
+    return result.returncode, result.stdout.splitlines()
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_unwinds_shuts_down_and_dies_by_the_signal(name):
+    install = f"lifeguard.close_on_signals(signal.{name}); " * 2
+    assert outcome(install, name) == (-getattr(signal, name), ORDERLY)
+
+
+def test_control_sigterm_skips_every_destructor():
+    assert outcome("pass") == (-signal.SIGTERM, [])
+
+
+@pytest.mark.parametrize(("action", "status"), [("None", 143), ("sys.exit(7)", 7)])
+def test_earlier_handler_is_called_last(action, status):
+    install = f"signal.signal(15, lambda n, _: (print(n), {action})); lifeguard.close_on_signals()"
+    assert outcome(install) == (status, [*ORDERLY, "15"])
+
+
+def test_signal_while_joining_threads():
+    code = """
+        lifeguard.close_on_signals()
+        call_in_thread(a := make("a"), daemon=False)
+        def kill():
+            while not threading._SHUTTING_DOWN:
+                time.sleep(0.001)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+        threading.Thread(target=kill).start()
+    """
+    result = run(script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (-15, "call over\na\n", "")
+
+
+@pytest.mark.parametrize(("bad", "error"), [("TERM", TypeError), (signal.SIGKILL, ValueError)])
+def test_bad_signal_installs_nothing(bad, error):
+    before = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(error):
+        lifeguard.close_on_signals(signal.SIGTERM, bad)
+    assert signal.getsignal(signal.SIGTERM) is before

@@ -1,0 +1,149 @@
+import ctypes
+import gc
+import signal
+from ctypes import c_int, c_void_p
+
+import cffi
+import pytest
+
+from lifeguard import ClosedError, Handle, Library, ThreadPool
+from tests.children import run, run_clean
+from tests.waiting import LIMIT, until
+
+
+def test_functions_work_until_close_and_it_stays_mapped(path):
+    def errcheck(result, function, arguments):
+        raise OSError(ctypes.get_errno(), "failed")
+
+    with Library(path) as library, Handle(2, None) as two:
+        add = library.function("add", c_int, [c_int, c_int])
+        assert add(two, 3) == 5
+        with pytest.raises(PermissionError):
+            library.function("fail_with", c_int, [c_int], errcheck)(1)
+    for use in (lambda: add(1, 2), lambda: library.function("add", c_int, [])):
+        with pytest.raises(ClosedError, match="fixturé"):
+            use()
+    assert library.mapped
+
+
+def test_missing_things_are_named(path):
+    with pytest.raises(OSError, match=r"libnothing\.so"):
+        Library("libnothing.so")
+    with Library(path) as library:
+        with pytest.raises(AttributeError, match="no function 'nothing'"):
+            library.function("nothing", None, [])
+        with pytest.raises(TypeError, match="restype and argtypes"):
+            library.function("add")
+
+
+@pytest.mark.parametrize("unload", [True, False])
+def test_cffi(path, unload):
+    ffi = cffi.FFI()
+    ffi.cdef("int add(int, int); void *pool_new(void); void pool_free(void *); void nothing(void);")
+    with Library.from_cffi(ffi, path, unload=unload) as library:
+        assert library.function("add")(2, 3) == 5
+        with pytest.raises(AttributeError, match="no function 'nothing'"):
+            library.function("nothing")
+        pool = Handle(library.function("pool_new")(), library.function("pool_free"))
+    assert library.mapped
+    pool.close()
+    del ffi
+    gc.collect()
+    assert library.mapped != unload
+
+
+def test_mapped_tells_the_truth_when_another_keeps_it_loaded(path):
+    with Library(path, unload=True) as first:
+        with Library(path, unload=True) as second:
+            pass
+        assert second.mapped
+    assert not (first.mapped or second.mapped)
+
+
+def test_any_destructor_may_call_a_library_that_is_not_destroyed(path):
+    sums = []
+    with Library(path) as library:
+        add = library.function("add", c_int, [c_int, c_int])
+        keeper = Handle(1, None, needs=[library])
+    Handle(2, lambda value: sums.append(add(value, 1))).close()
+    keeper.close()
+    assert sums == [3]
+
+
+@pytest.mark.parametrize("through", ["function", "share"])
+def test_unload_waits_for_a_thread_that_called_in(path, through):
+    def use_a_share():
+        with library.share() as share, share.lease() as cdll:
+            cdll.visit()
+
+    with ThreadPool(1) as pool:
+        with Library(path, unload=True) as library:
+            call = library.function("visit", None, []) if through == "function" else use_a_share
+            pool.submit(call).result(LIMIT)
+        assert library.mapped
+    until(lambda: not library.mapped)
+
+
+def test_implied_need_keeps_the_library(path):
+    with Library(path, unload=True) as library:
+        new = library.function("pool_new", c_void_p, [])
+        pool = Handle(new(), library.function("pool_free", None, [c_void_p]))
+        assert library.refs == 2
+    assert library.mapped
+    pool.close()
+    assert not library.mapped
+
+
+def test_unload_is_clean_over_200_cycles(path):
+    code = """
+        import os, sys, threading, lifeguard
+        from ctypes import c_void_p
+        for _ in range(200):
+            with lifeguard.Library(sys.argv[1], unload=True) as library:
+                free = library.function("pool_free", None, [c_void_p])
+                new = library.function("pool_new", c_void_p, [])
+                pool = lifeguard.Handle(new(), free, owner=library)
+                visit = library.function("visit", None, [])
+                visit()
+                thread = threading.Thread(target=visit)
+                thread.start()
+                thread.join()
+            assert not library.mapped
+        print(len(os.listdir("/proc/self/task")))
+    """
+    assert run_clean(code, path) == ["1"]
+
+
+@pytest.mark.parametrize("hazard", ["pool_new()", "visit()"])
+def test_control_unloading_under_threads_crashes(path, hazard):
+    code = f"""
+        import _ctypes, ctypes, sys, threading, time
+        library, unloaded, called = ctypes.CDLL(sys.argv[1]), threading.Event(), threading.Event()
+        threading.Thread(target=lambda: (library.{hazard}, called.set(), unloaded.wait())).start()
+        called.wait()
+        _ctypes.dlclose(library._handle)
+        unloaded.set()
+        time.sleep(10)
+    """
+    assert run(code, path).returncode == -signal.SIGSEGV
+
+
+def test_without_proc_or_fork_it_imports_and_never_unloads(path):
+    code = """
+        import builtins, os, sys, concurrent.futures, ctypes
+        def hiding_proc(function):
+            def wrapper(path, *args, **kwargs):
+                hidden = str(path).replace("/proc", "/no such folder")
+                return function(hidden, *args, **kwargs)
+            return wrapper
+        real_open = open
+        builtins.open, os.stat, os.readlink = map(hiding_proc, (open, os.stat, os.readlink))
+        del os.fork, os.register_at_fork
+        import lifeguard
+        with lifeguard.Library(sys.argv[1], unload=True) as library:
+            add = library.function("add", ctypes.c_int, [ctypes.c_int] * 2)
+            with lifeguard.ThreadPool(1) as pool:
+                print(pool.submit(add, 1, 2).result())
+        print(library.mapped, "lib fixtur" in real_open("/proc/self/maps").read())
+    """
+    assert run_clean(code, path) == ["3", "True True"]

@@ -1,0 +1,140 @@
+import concurrent.futures
+import ctypes
+import os
+import threading
+
+import pytest
+
+from lifeguard import ClosedError, DestroyError, Handle, Lock, Scope, ThreadPool
+from tests.children import run_clean
+from tests.waiting import LIMIT, in_thread, until
+
+
+def occupy(pool):
+    running, finish = threading.Event(), threading.Event()
+    pool.submit(lambda: (running.set(), finish.wait(LIMIT)))
+    assert running.wait(LIMIT)
+    return finish
+
+
+def test_is_an_executor():
+    with ThreadPool(2, name="pool") as pool:
+        assert isinstance(pool, concurrent.futures.Executor)
+        assert list(pool.map(pow, [2, 3], [2, 2])) == [4, 9]
+        assert isinstance(pool.submit(lambda: 1 / 0).exception(LIMIT), ZeroDivisionError)
+        assert pool.leases == 0
+        futures = [pool.submit(int, "11", base=base) for base in range(2, 30)]
+    assert [future.result(0) for future in futures] == list(range(3, 31))
+    with pytest.raises(ClosedError, match="'pool'"):
+        pool.submit(print)
+
+
+@pytest.mark.parametrize("cancel", [True, False])
+def test_close_cancels_queued_tasks_and_shutdown_does_not(cancel):
+    pool = ThreadPool(1)
+    finish = occupy(pool)
+    queued = pool.submit(int)
+    assert pool.leases == 2
+    pool.close(wait=False) if cancel else pool.shutdown(wait=False)
+    finish.set()
+    assert concurrent.futures.wait([queued], LIMIT).done == {queued}
+    assert queued.cancelled() == cancel
+    until(lambda: pool.destroyed)
+
+
+def test_cancelled_future_gives_up_its_lease():
+    with ThreadPool(1) as pool:
+        finish = occupy(pool)
+        assert pool.submit(int).cancel()
+        assert pool.leases == 1
+        finish.set()
+
+
+def test_workers_are_gone_with_their_tls_destructors(path):
+    library = ctypes.CDLL(path)
+    for cycle in range(1, 11):
+        with ThreadPool(1) as pool:
+            native_id = pool.submit(lambda: (library.visit(), threading.get_native_id())).result()[
+                1
+            ]
+        assert library.threads_left() == cycle
+        assert not os.path.exists(f"/proc/self/task/{native_id}")
+
+
+def test_task_may_close_its_own_pool():
+    pool = ThreadPool(2)
+    pool.submit(pool.close).result(LIMIT)
+    until(lambda: pool.destroyed)
+
+
+def test_dropped_pool_stops():
+    with pytest.warns(ResourceWarning, match="dropped"):
+        pool = ThreadPool(1, name="dropped")
+        worker = pool.submit(threading.current_thread).result(LIMIT)
+        del pool
+        worker.join(LIMIT)
+    assert not worker.is_alive()
+
+
+@pytest.mark.parametrize("how", ["close", "drop"])
+def test_destroy_on_a_pool_that_was_closed_first(how):
+    threads = []
+    pool = ThreadPool(1)
+    worker = pool.submit(threading.get_ident).result(LIMIT)
+    handle = Handle(1, lambda _: threads.append(threading.get_ident()), destroy_on=pool, warn=False)
+    pool.close()
+    assert not pool.destroyed
+    if how == "close":
+        handle.close()
+        assert pool.destroyed
+    del handle
+    until(lambda: pool.destroyed)
+    assert threads == [worker]
+
+
+def test_destroy_on_keeps_the_order_and_reports_errors():
+    gone = []
+    with ThreadPool(1) as pool:
+        scope = Scope()
+        for index in range(6):
+            Handle(index, gone.append, owner=scope, destroy_on=pool if index % 2 else None)
+        Handle(1, lambda _: 1 / 0, owner=scope, destroy_on=pool)
+        with pytest.raises(DestroyError):
+            scope.close()
+    assert gone == [5, 4, 3, 2, 1, 0]
+
+
+def test_close_under_the_lock_does_not_wait_for_the_pool_that_needs_it():
+    def close_under_lock():
+        with lock:
+            handle.close()
+
+    lock = Lock()
+    with ThreadPool(1) as pool:
+        handle = Handle(1, int, lock=lock, destroy_on=pool)
+        in_thread(close_under_lock).result(LIMIT)
+        until(lambda: handle.destroyed)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [({"workers": 0}, ValueError), ({"workers": 1.5}, TypeError), ({"owner": 3}, TypeError)],
+)
+def test_bad_input_leaves_no_worker(arguments, error):
+    with pytest.raises(error):
+        ThreadPool(**{"workers": 1, "name": "bad", **arguments})
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("bad")]
+
+
+def test_exit_cancels_queued_tasks_and_destroys_on_the_pool():
+    code = """
+        import threading, lifeguard
+        pool = lifeguard.ThreadPool(1, name="pool")
+        report = lambda _: print(threading.current_thread().name)
+        running, stop = threading.Event(), threading.Event()
+        handle = lifeguard.Handle(1, report, destroy_on=pool)
+        pool.submit(lambda: (running.set(), stop.wait()))
+        pool.submit(print, "queued").add_done_callback(lambda _: stop.set())
+        running.wait()
+    """
+    assert run_clean(code) == ["pool-0"]
