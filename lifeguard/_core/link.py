@@ -132,8 +132,8 @@ def _close_dropped(node: Node) -> None:
     if node.closed or node not in node.owner.holds:
         return
     leaked = node.options.warn and node.resource.destroy is not None
-    if process.observer is not None:
-        process.observer.dropped(node)
+    if process.observer is not None and process.observer.dropped(node):
+        leaked = False
     node.close()
     settle([node])
     if leaked:

@@ -23,8 +23,8 @@ class Observer(Protocol):
     def closed(self, nodes: list[Node]) -> None:
         """These nodes were just marked, perhaps not for the first time."""
 
-    def dropped(self, node: Node) -> None:
-        """An open node's handle was collected."""
+    def dropped(self, node: Node) -> bool:
+        """An open node's handle was collected. True if that is reported, in place of a warning."""
 
 
 class Thread:
