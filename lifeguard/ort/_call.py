@@ -1,6 +1,5 @@
 """One run of a model, and the ways in which it is stopped."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
 from time import monotonic
@@ -27,7 +26,7 @@ class Call:
         self.output_names = output_names
         self.input_feed = input_feed
         self.run_options = run_options  # the caller's own, which `interrupt` must leave alone
-        self.deadline = math.inf
+        self.deadline: float | None = None
         self.stopped_by: type[CallCancelledError] | None = None
 
     def execute(self, engine: Any) -> Any:
@@ -44,19 +43,13 @@ class Call:
         raise NotImplementedError
 
     def set_timeout(self, timeout: float) -> None:
-        if type(timeout) is not float and not isinstance(timeout, int | numbers.Real):
+        if type(timeout) is not float and not isinstance(timeout, (int, numbers.Real)):
             raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
         if not timeout >= 0:
             raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-        self.require_stoppable("timeout")
-        self.deadline = monotonic() + float(timeout)
-
-    def require_stoppable(self, argument: str) -> None:
         if self.run_options is not None:
-            raise ValueError(
-                f"{argument}= cannot be combined with run_options: setting their terminate flag "
-                "would stop every run that shares them"
-            )
+            raise unstoppable("timeout")
+        self.deadline = monotonic() + float(timeout)
 
     def cancel(self) -> None:
         self.stopped_by = self.stopped_by or CallCancelledError
@@ -67,31 +60,36 @@ class Call:
         self.interrupt()
 
     def perform(self, engine: Any) -> Any:
-        """Execute within the deadline. A run that ends before it is stopped keeps its result."""
-        deadline = self.deadline
-        if deadline == math.inf:
-            return self._execute_unless_stopped(engine)
-        expire = self.expire
-        try:
-            if deadline <= monotonic():
-                expire()
-            else:
-                deadlines.watch(expire, deadline)
-            return self._execute_unless_stopped(engine)
-        finally:
-            deadlines.forget(expire)
+        """Execute within the deadline. A run that ends before it is stopped keeps its result.
 
-    def _execute_unless_stopped(self, engine: Any) -> Any:
-        if self.stopped_by:
-            raise stop_error(self.stopped_by, engine.name)
+        If `stopped_by` is unset afterwards, the deadline will never stop this call.
+        """
+        deadline = self.deadline
         try:
-            return self.execute(engine)
+            if deadline is not None:
+                if deadline > monotonic():
+                    deadlines.watch(self.expire, deadline)
+                else:
+                    self.expire()
+            if not self.stopped_by:
+                return self.execute(engine)
         except Exception as error:
             if self.stopped_by and self.run_options is None:
-                raise stop_error(self.stopped_by, engine.name) from error
+                raise _stop_error(self.stopped_by, engine.name) from error
             raise
+        finally:
+            if deadline is not None and not deadlines.forget(self.expire):
+                self.stopped_by = self.stopped_by or DeadlineError
+        raise _stop_error(self.stopped_by, engine.name)
 
 
-def stop_error(kind: type[CallCancelledError], name: str) -> CallCancelledError:
+def unstoppable(argument: str) -> ValueError:
+    return ValueError(
+        f"{argument}= cannot be combined with run_options: setting their terminate flag would "
+        "stop every run that shares them"
+    )
+
+
+def _stop_error(kind: type[CallCancelledError], name: str) -> CallCancelledError:
     reason = "passed its deadline" if kind is DeadlineError else "was cancelled"
     return kind(f"the run of {name!r} {reason}")

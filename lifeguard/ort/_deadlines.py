@@ -39,9 +39,9 @@ class Deadlines:
         if deadline < self._next_look:
             self._wake()
 
-    def forget(self, expire: Callable[[], None]) -> None:
-        """Stop watching. An `expire` that is already due may still be called."""
-        self._pending.pop(expire, None)
+    def forget(self, expire: Callable[[], None]) -> bool:
+        """Stop watching. False if it is too late: `expire` has been called, or is about to be."""
+        return self._pending.pop(expire, None) is not None
 
     def _wake(self) -> None:
         with self._lock:

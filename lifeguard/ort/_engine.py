@@ -11,7 +11,7 @@ import dataclasses
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import onnxruntime
@@ -35,6 +35,7 @@ class StockCall(Call):
     """A call of the stock `run`, under RunOptions of its own unless the caller gave some."""
 
     __slots__ = ("own_options",)
+    retries = True  # whether stock falls back to other providers for this kind of run
 
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
         Call.__init__(self, output_names, input_feed, run_options)
@@ -45,12 +46,15 @@ class StockCall(Call):
 
     def execute(self, engine: "StockEngine") -> Any:
         if self.run_options is None:
-            return self.invoke(engine, self.own_options)
-        with engine.borrowing(self.run_options):
-            return self.invoke(engine, self.run_options)
+            return engine.run(self, self.own_options)
+        try:
+            engine.borrowers.add(self)
+            return engine.run(self, self.run_options)
+        finally:
+            engine.borrowers.discard(self)
 
-    def invoke(self, engine: "StockEngine", options: Any) -> Any:
-        return engine.apply_with_fallback(Stock.run, self.output_names, self.input_feed, options)
+    def invoke(self, stock: Any, options: Any) -> Any:
+        return stock.run(self.output_names, self.input_feed, options)
 
 
 class StockEngine(Engine):
@@ -69,7 +73,7 @@ class StockEngine(Engine):
         self._options_borrowed = False
         self._load_in_flight = False
         self._load_cancelled = False
-        self._borrowed: dict[object, Any] = {}  # callers' RunOptions that are in use
+        self.borrowers: set[StockCall] = set()  # the runs in flight under a caller's RunOptions
 
     def successor(self) -> "StockEngine":
         """Make the engine that takes this one's place in a forked child. It loads on first use."""
@@ -87,22 +91,33 @@ class StockEngine(Engine):
             empty_frames(error)
             raise
 
-    def apply_with_fallback(self, function: Callable[..., T], /, *args: Any) -> T:
-        """As `apply`, with the stock package's one retry after a provider has failed."""
-        self.ensure_loaded()
-        before = self.metadata
+    def run(self, call: StockCall, options: Any) -> Any:
+        """Invoke the call, with the stock package's one retry after a provider has failed."""
+        if self._stock is None:
+            self.ensure_loaded()
+        metadata = self.metadata
         try:
-            return self.apply(function, *args)
-        except EPFail as error:
-            with self._loading:
-                if self.metadata is before:  # or else another thread has changed the providers
-                    if not self.fallback or before is None:
-                        raise
-                    print(f"EP Error: {error!s} using {before['_providers']}")
-                    print(f"Falling back to {before['_fallback_providers']} and retrying.")
-                    self.set_providers(before["_fallback_providers"], None)
-                    self.fallback = False
-        return self.apply(function, *args)
+            return call.invoke(self._stock, options)
+        except BaseException as error:
+            empty_frames(error)
+            if not (
+                isinstance(error, EPFail) and call.retries and self._fall_back(metadata, error)
+            ):
+                raise
+        return self.apply(call.invoke, options)
+
+    def _fall_back(self, failed: dict[str, Any] | None, error: Exception) -> bool:
+        """Replace the stock session that `failed` describes. Return whether to try again."""
+        with self._loading:
+            if failed is None or self.metadata is not failed:  # another thread has done so
+                return True
+            if not self.fallback:
+                return False
+            print(f"EP Error: {error!s} using {failed['_providers']}")
+            print(f"Falling back to {failed['_fallback_providers']} and retrying.")
+            self.set_providers(failed["_fallback_providers"], None)
+            self.fallback = False
+            return True
 
     def load(self, model: Any, options: Any, providers: Any, provider_options: Any) -> None:
         """Load from the constructor's own arguments, so that every error is the stock one."""
@@ -129,13 +144,17 @@ class StockEngine(Engine):
         if self.fallback is None:
             self.fallback = stock._enable_fallback
         stock._enable_fallback = False  # the stock fallback is not safe under concurrent runs
+        # Stock reads these names on every run, which is slow through the native objects.
+        stock._inputs_meta, stock._outputs_meta = map(
+            _metadata.plain, (stock._inputs_meta, stock._outputs_meta)
+        )
         _natives.add(stock._sess)
         # In this order, a run that has read the new metadata also gets the new session.
         self._stock = stock
         self.metadata = metadata
 
     def ensure_loaded(self) -> None:
-        if self._stock is not None:
+        if self._stock is not None and self.metadata is not None:
             return
         with self._loading:
             if self._stock is not None:
@@ -166,16 +185,6 @@ class StockEngine(Engine):
             self._load_in_flight = False
         self._stamp = stamp
 
-    @contextlib.contextmanager
-    def borrowing(self, run_options: Any) -> Iterator[None]:
-        key = object()
-        try:
-            if isinstance(run_options, RunOptions):  # stock has the error for anything else
-                self._borrowed[key] = run_options
-            yield
-        finally:
-            self._borrowed.pop(key, None)
-
     def cancel(self) -> None:
         """Stop what no lease's own hook can. Close repeats this until the calls have drained.
 
@@ -183,8 +192,9 @@ class StockEngine(Engine):
         touched only at exit, when everything has to stop.
         """
         if exiting():
-            for options in self._borrowed.copy().values():
-                options.terminate = True
+            for call in self.borrowers.copy():
+                if isinstance(options := call.run_options, RunOptions):
+                    options.terminate = True
         if self._load_in_flight and (exiting() or not self._options_borrowed):
             with contextlib.suppress(AttributeError):  # before onnxruntime 1.22
                 stop = self._options.set_load_cancellation_flag

@@ -7,7 +7,6 @@ by a thread outside that queue, so neither a close nor a deadline waits behind o
 
 import asyncio
 import contextlib
-import math
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -39,7 +38,7 @@ class Job(Future[Any]):
         if call is None:
             return
         try:
-            if call.deadline != math.inf:
+            if call.deadline is not None:
                 deadlines.watch(self._expire, call.deadline)
             if call.stopped_by:
                 self._leave_queue()

@@ -5,6 +5,7 @@ infos dangle once it has gone. The copies have the same attributes and pass the 
 """
 
 import copy
+from types import SimpleNamespace
 from typing import Any
 
 from onnxruntime.capi import _pybind_state as native
@@ -76,6 +77,10 @@ def read(stock: Any) -> dict[str, Any]:
         for name in ATTRIBUTES
         if name in attributes
     }
+
+
+def plain(arguments: list[Any]) -> list[SimpleNamespace]:
+    return [SimpleNamespace(**Description(argument)._values) for argument in arguments]
 
 
 def read_assignments(stock: Any) -> list[Subgraph]:

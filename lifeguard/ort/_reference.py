@@ -34,7 +34,7 @@ class Reference:
         return type(self)(handle, self.engine, self.after_fork)
 
     def current(self) -> Handle[StockEngine]:
-        if self.handle.forked and self.after_fork == "reload":
+        if self.handle.closed and self.after_fork == "reload":  # as an inherited one is
             with _renewing:
                 if self.handle.forked:
                     self._renew()

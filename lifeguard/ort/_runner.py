@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Self
 
 from lifeguard import Handle, Lease
 
-from ._call import Call, Feed, Names, Outputs
+from ._call import Call, Feed, Names, Outputs, unstoppable
 from ._job import Job
 
 
@@ -46,16 +46,16 @@ class Runner:
         call = self._call_type(output_names, input_feed, run_options)
         if timeout is not None:
             call.set_timeout(timeout)
-        if interruptible:
-            call.require_stoppable("interruptible")
+        if interruptible and run_options is not None:
+            raise unstoppable("interruptible")
         if self._executor is not None or (
             interruptible and threading.current_thread() is threading.main_thread()
         ):
             outputs: Outputs = Job(call, self._lease).run_interruptibly(self._executor)
-            return outputs
-        with self._lease(on_cancel=call.cancel) as engine:
-            outputs = call.perform(engine)
-            return outputs
+        else:
+            with self._lease(on_cancel=call.cancel) as engine:
+                outputs = call.perform(engine)
+        return outputs
 
     def submit(
         self,

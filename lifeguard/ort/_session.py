@@ -29,6 +29,10 @@ from ._stock_calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
 
 DEFAULT_NAME = "InferenceSession"
 
+# Making a call and its RunOptions costs a seventh of a small model's run, so `run` reuses them.
+_spare_calls: list[StockCall] = []
+_NO_FEED: Feed = {}
+
 
 class InferenceSession(Session, Stock):  # type: ignore[misc]
     """An onnxruntime.InferenceSession that can be closed, cancelled and given deadlines.
@@ -105,11 +109,19 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
             return super().run(
                 output_names, input_feed, run_options, timeout=timeout, interruptible=True
             )
-        call = StockCall(output_names, input_feed, run_options)
+        try:
+            call = _spare_calls.pop()
+        except IndexError:
+            call = StockCall(output_names, input_feed, run_options)
+        call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
         if timeout is not None:
             call.set_timeout(timeout)
         with self._reference.current().lease(on_cancel=call.cancel) as engine:
             outputs: Outputs = call.perform(engine)
+        if not call.stopped_by:  # and with the lease gone, nothing can stop it now
+            call.input_feed = _NO_FEED
+            call.output_names = call.run_options = call.deadline = None
+            _spare_calls.append(call)
         return outputs
 
     def run_async(

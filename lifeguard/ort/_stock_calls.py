@@ -6,37 +6,39 @@ from typing import Any
 
 from ._binding import GuardedBinding
 from ._call import Feed, Names
-from ._engine import Stock, StockCall, StockEngine
+from ._engine import StockCall, StockEngine
 
 _log = logging.getLogger("lifeguard")
 
 
 class OrtValuesCall(StockCall):
-    def invoke(self, engine: StockEngine, options: Any) -> Any:
-        return engine.apply_with_fallback(
-            Stock.run_with_ort_values, self.output_names, self.input_feed, options
-        )
+    def invoke(self, stock: Any, options: Any) -> Any:
+        return stock.run_with_ort_values(self.output_names, self.input_feed, options)
 
 
 class VectorCall(StockCall):
+    retries = False
+
     def __init__(self, run_options: Any, *arguments: Any) -> None:
         super().__init__(None, {}, run_options)
         self._arguments = arguments
 
-    def invoke(self, engine: StockEngine, options: Any) -> Any:
-        return engine.apply(Stock.run_with_ortvaluevector, options, *self._arguments)
+    def invoke(self, stock: Any, options: Any) -> Any:
+        return stock.run_with_ortvaluevector(options, *self._arguments)
 
 
 class BindingCall(StockCall):
+    retries = False
+
     def __init__(self, binding: Any, run_options: Any) -> None:
         super().__init__(None, {}, run_options)
         self._binding = binding
 
-    def invoke(self, engine: StockEngine, options: Any) -> Any:
+    def invoke(self, stock: Any, options: Any) -> Any:
         if not isinstance(self._binding, GuardedBinding):
-            return engine.apply(Stock.run_with_iobinding, self._binding, options)
+            return stock.run_with_iobinding(self._binding, options)
         with self._binding._bound.lease() as bound:
-            return engine.apply(Stock.run_with_iobinding, bound.binding, options)
+            return stock.run_with_iobinding(bound.binding, options)
 
 
 class CallbackCall(StockCall):
