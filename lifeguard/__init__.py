@@ -1,5 +1,7 @@
 """Native resources that are safe to close."""
 
+import typing as _typing
+
 from ._core.exit import exiting, set_exit_timeout
 from ._core.guarded import guarded
 from ._core.handle import Handle, HasHandle, Scope
@@ -47,3 +49,15 @@ __all__ = [
     "set_exit_timeout",
     "shutdown",
 ]
+
+if _typing.TYPE_CHECKING:
+    from . import audit as audit
+else:
+
+    def __getattr__(name):
+        """Import `lifeguard.audit` on first use."""
+        if name != "audit":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import importlib
+
+        return importlib.import_module("lifeguard.audit")

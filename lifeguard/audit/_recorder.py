@@ -1,0 +1,178 @@
+"""Recording where each handle and lease comes from, and who answers for it.
+
+Whoever answers for leaks has an **account**. A test, a fixture or a script is the *ambient* account
+for a time, on every thread. A `no_leaks` block is an account that follows the context, so blocks on
+different threads and tasks do not answer for each other. A new thread has no context, so its work
+is charged to every block that could have started it, and is judged by the last of them to end.
+
+The core calls the recorder from any thread and from inside the collector. So nothing here takes a
+lock, and shared dicts are copied with `list()` before they are walked. Once installed, the recorder
+stays: removing it would race with those calls. While there is no account it records nothing.
+"""
+
+from __future__ import annotations
+
+import threading
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from .._core.node import DONE, LIVE, Node, all_nodes
+from .._core.state import here, process
+from .._gate import current_task
+from ._allow import Allow
+from ._stack import Stack, capture, lines, users_line
+
+_PRUNE_AT = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """The making of one handle, lease or thread."""
+
+    stack: Stack
+    accounts: tuple[Account, ...]
+    thread: object
+    settled: bool = False  # reported or forgiven: no other account mentions it
+
+
+@dataclass(slots=True)
+class Trace:
+    """A node's `trace`."""
+
+    origin: Origin | None  # None if no audit saw it made
+    closed_at: str | None = None  # empty if it is closed and nobody saw where
+    dropped: bool = False  # collected unclosed, with something to free
+
+
+class Account:
+    def __init__(self, allow: Allow) -> None:
+        self.allow = allow
+        self.nodes: dict[Node, None] = {}  # those that it made or leased
+        self.judged = False
+        self._prune_at = _PRUNE_AT
+
+    def add(self, node: Node) -> None:
+        nodes = self.nodes
+        nodes[node] = None
+        if len(nodes) > self._prune_at:
+            for old in list(nodes):
+                if old.stage == DONE and not (old.trace and old.trace.dropped):
+                    nodes.pop(old, None)
+            self._prune_at = max(_PRUNE_AT, 2 * len(nodes))
+
+    def answers_for(self, origin: Origin) -> bool:
+        return self in origin.accounts and not origin.settled
+
+
+class Block(Account):
+    """The account of a `no_leaks` block. It is charged from its making until `leave()`."""
+
+    def __init__(self, allow: Allow) -> None:
+        super().__init__(allow)
+        self._enclosing = _blocks_here()
+        self._thread = here.thread
+        self._on_main = _is_main_thread()
+        self._in_task = current_task() is not None
+        recorder.start()
+        _open_blocks[self] = None
+        _context.set((*self._enclosing, self))
+
+    def leave(self) -> None:
+        del _open_blocks[self]
+        _context.set(_blocks_here())
+
+    def may_have_started(self) -> bool:
+        """Whether the current code, which is in no block, could be working for this one."""
+        if here.thread is self._thread:
+            return not self._in_task  # its own tasks inherit its context
+        return self._on_main or not _is_main_thread()
+
+    def answers_for(self, origin: Origin) -> bool:
+        rivals = (a for a in origin.accounts if a in _open_blocks and a not in self._enclosing)
+        return super().answers_for(origin) and not any(rivals)
+
+
+_open_blocks: dict[Block, None] = {}
+_context: ContextVar[tuple[Block, ...]] = ContextVar("lifeguard.audit", default=())
+
+
+def _blocks_here() -> tuple[Block, ...]:
+    return tuple(block for block in _context.get() if block in _open_blocks)
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.ambient: Account | None = None
+
+    def start(self) -> None:
+        """Hear of new handles, and of leases on the existing ones."""
+        process.observer = self
+        for node in all_nodes():
+            node.slow = True
+            if node.closed and node.trace is None:
+                node.trace = Trace(None, "")
+
+    def _ambient(self) -> tuple[Account, ...]:
+        ambient = self.ambient
+        return () if ambient is None or ambient.allow.everything else (ambient,)
+
+    def origin(self) -> Origin | None:
+        """The origin of what is being made now, unless nobody would answer for it."""
+        accounts = self._ambient()
+        if _open_blocks:
+            blocks = _blocks_here() or [b for b in list(_open_blocks) if b.may_have_started()]
+            accounts = (*accounts, *blocks)
+        return Origin(capture(), accounts, here.thread) if accounts else None
+
+    def _charge(self, node: Node) -> Origin | None:
+        if (origin := self.origin()) is not None:
+            for account in origin.accounts:
+                account.add(node)
+        return origin
+
+    # The core's Observer.
+
+    def made(self, node: Node) -> None:
+        if (origin := self._charge(node)) is not None:
+            node.trace = Trace(origin)
+            node.slow = True
+
+    def leased(self, node: Node) -> Origin | None:
+        return self._charge(node)
+
+    def closed(self, nodes: list[Node]) -> None:
+        is_on = bool(_open_blocks or self._ambient())
+        where = None if is_on else ""
+        for node in nodes:
+            if node.trace is None and is_on and node.stage == LIVE:
+                node.trace = Trace(None)
+            if node.trace is not None and node.trace.closed_at is None:
+                if where is None:
+                    where = str(users_line(lines(capture())) or "")
+                node.trace.closed_at = where
+
+    def dropped(self, node: Node) -> bool:
+        trace: Trace | None = node.trace
+        if trace is None:
+            return False
+        trace.closed_at = ""  # the line that the collector interrupted would only mislead
+        origin, options = trace.origin, node.options
+        if origin is None or options.leak or not options.warn or node.resource.destroy is None:
+            return False
+        trace.dropped = True
+        return origin.settled or any(
+            not (account.judged or account.allow.matches(node.name, origin.stack))
+            for account in origin.accounts
+        )
+
+
+recorder = _Recorder()
+
+
+def origin_of(node: Node) -> Origin | None:
+    trace: Trace | None = node.trace
+    return None if trace is None else trace.origin

@@ -1,0 +1,100 @@
+"""Where something happened: capturing a stack, and picking the user's line from it."""
+
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from types import CodeType, FrameType
+from typing import TypeAlias
+
+# Innermost first: the code, line number and module of each frame. It refers to no local variable.
+Stack: TypeAlias = tuple[tuple[CodeType, int, str], ...]
+
+_USER_FRAMES = 6
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = os.path.dirname(functools.__file__) + os.sep
+
+
+@dataclass(frozen=True)
+class Line:
+    """One frame of a stack."""
+
+    __module__ = "lifeguard.audit"
+
+    file: str
+    line: int
+    function: str
+    module: str
+
+    def __str__(self) -> str:
+        return f"{_shorten(self.file)}:{self.line} in {self.function}"
+
+
+def _shorten(path: str) -> str:
+    try:
+        return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:  # the working directory was deleted
+        return path
+
+
+class _Author(Enum):
+    USER = "user"
+    PACKAGE = "an installed package"
+    PLUMBING = "lifeguard or the standard library"
+    RUNNER = "what started the user's code"
+
+
+@functools.lru_cache(maxsize=4096)
+def _author(path: str) -> _Author:
+    folders = path.split(os.sep)[:-1]
+    if path.startswith(_PACKAGE + "_cli") or "_pytest" in folders:
+        return _Author.RUNNER
+    if path.startswith(_PACKAGE):
+        return _Author.PLUMBING
+    if "site-packages" in folders or "dist-packages" in folders:
+        return _Author.PACKAGE
+    return _Author.PLUMBING if path.startswith((_STDLIB, "<frozen ")) else _Author.USER
+
+
+def capture() -> Stack:
+    """The frames of users and installed packages that led here."""
+    frames = []
+    wanted = _USER_FRAMES
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and wanted:
+        code = frame.f_code
+        author = _author(code.co_filename)
+        if author is _Author.RUNNER:
+            break
+        if author is not _Author.PLUMBING:
+            frames.append((code, frame.f_lineno or 0, str(frame.f_globals.get("__name__"))))
+            wanted -= author is _Author.USER
+        frame = frame.f_back
+    return tuple(frames)
+
+
+def lines(stack: Stack) -> tuple[Line, ...]:
+    return tuple(Line(code.co_filename, line, code.co_name, module) for code, line, module in stack)
+
+
+def is_users(line: Line) -> bool:
+    return _author(line.file) is _Author.USER
+
+
+def users_line(stack: Sequence[Line]) -> Line | None:
+    """The innermost line outside installed packages, or else the innermost of all."""
+    return next(filter(is_users, stack), stack[0] if stack else None)
+
+
+def makers(stack: Stack) -> set[str]:
+    """The modules from the innermost frame to the user's line, and the packages they are in."""
+    names = set()
+    for code, _, module in stack:
+        while module:
+            names.add(module)
+            module = module.rpartition(".")[0]
+        if _author(code.co_filename) is _Author.USER:
+            break
+    return names

@@ -1,0 +1,98 @@
+"""Entries as an ownership tree, for people."""
+
+import linecache
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ._entry import Entry
+from ._stack import Line, is_users
+
+LABELS = {
+    "open": "open",
+    "closed": "closed but not destroyed",
+    "dropped": "dropped unclosed",
+    "lease": "lease",
+    "thread": "thread",
+}
+_LISTED = 4  # names or holders in one heading
+_CALLERS = 3
+_DEEPEST = 32  # levels of indentation; a long chain of owners would otherwise take quadratic space
+
+
+def count(leaks: Sequence[Entry]) -> str:
+    """A closed handle is listed as the victim of a leak, and is not one."""
+    number = sum(leak.kind != "closed" for leak in leaks)
+    return f"{number} leak{'' if number == 1 else 's'}"
+
+
+def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
+    """Children and leases go under their handle. Siblings from one line make one item."""
+    handles = {entry.id for entry in entries if entry.kind not in ("lease", "thread")}
+    under: defaultdict[int | None, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        parent = entry.id if entry.kind == "lease" else entry.owner_id
+        under[parent if parent in handles else None].append(entry)
+
+    def groups(siblings: Iterable[Entry], depth: int) -> list[tuple[list[Entry], int]]:
+        found = defaultdict(list)
+        for entry in siblings:
+            found[(entry.kind, entry.where) if grouped else id(entry)].append(entry)
+        return [(group, depth) for group in reversed(found.values())]
+
+    text = []
+    pending = groups(under[None], 0)
+    while pending:
+        group, depth = pending.pop()
+        indent = "    " * min(depth, _DEEPEST)
+        text.append(f"{indent}- {_heading(group, is_root=not depth)}")
+        text += [f"{indent}  {printable(line)}" for line in _trail(group)]
+        if group[0].kind not in ("lease", "thread"):
+            pending += groups((child for entry in group for child in under[entry.id]), depth + 1)
+    return "\n".join(text)
+
+
+def _heading(group: list[Entry], is_root: bool) -> str:
+    names = (repr(entry.name) for entry in group)
+    size = f" ({len(group)})" if len(group) > 1 else ""
+    heading = f"{LABELS[group[0].kind]}{size}: {_some(names)}"
+    if is_root and (owners := [repr(entry.owner) for entry in group if entry.owner is not None]):
+        heading += f", owned by {_some(owners)}"
+    if holders := [holder for entry in group for holder in entry.held_by]:
+        heading += f", held by {_some(holders)}"
+    return heading
+
+
+def _some(texts: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(texts))
+    more = f" and {len(distinct) - _LISTED} more" if len(distinct) > _LISTED else ""
+    return ", ".join(distinct[:_LISTED]) + more
+
+
+def _trail(group: list[Entry]) -> Iterator[str]:
+    """The user's line, and as much of the stack around it as the whole group has in common."""
+    where = group[0].where
+    if where is None:
+        return
+    yield f"at {_with_source(where)}"
+    stacks = {entry.stack for entry in group}
+    if len(innermost := {stack[0] for stack in stacks} - {where}) == 1:
+        line = innermost.pop()
+        yield f"through {line.module}:{line.line} in {line.function}"
+    callers = [list(filter(is_users, stack))[1 : _CALLERS + 1] for stack in stacks]
+    for lines in zip(*callers, strict=False):
+        if len(distinct := sorted(set(lines), key=lambda line: (line.file, line.line))) > 1:
+            yield f"called from {_some(map(str, distinct))}"
+            break
+        yield f"called from {_with_source(lines[0])}"
+
+
+def _with_source(line: Line) -> str:
+    source = linecache.getline(line.file, line.line).strip()
+    return f"{line}: {source}" if source else str(line)
+
+
+def printable(text: str) -> str:
+    """Write line breaks, terminal escapes and lone surrogates as Python would."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

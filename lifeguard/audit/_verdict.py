@@ -1,0 +1,160 @@
+"""Judging an account.
+
+The first look costs next to nothing, and usually ends it. What it finds are only suspects: a handle
+may be garbage that the collector has yet to see, and a call on another thread may be about to end.
+So only then does the judge collect garbage and wait, and it reports what is left after that.
+"""
+
+import gc
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple, TypeAlias
+
+from .._core.node import DONE, Node, above
+from .._core.state import here
+from .._core.sweep import by_age
+from .._gate import Holder, current_task
+from ._entry import Entry, describe_handle, describe_lease
+from ._recorder import Account, Origin, origin_of
+from ._threads import ThreadWatch
+
+GRACE = 1.0  # seconds for work that another thread or task is seen to be doing
+_MOMENT = 0.1  # seconds for another thread to let go of a handle, having delivered its result
+
+# Yields the seconds to sleep, so that the caller can sleep in its own way. Returns the leaks.
+Trial: TypeAlias = Generator[float, None, list[Entry]]
+
+
+class Charge(NamedTuple):
+    """A handle that has not been closed, or a lease that has not been released."""
+
+    node: Node
+    origin: Origin
+    lease: Holder | None
+
+    @property
+    def is_dropped(self) -> bool:
+        return self.lease is None and self.node.trace.dropped
+
+
+def charges(account: Account) -> Iterator[Charge]:
+    for node in list(account.nodes):
+        origin = origin_of(node)
+        is_unclosed = origin is not None and (node.trace.dropped or not node.closed)
+        if is_unclosed and origin and account.answers_for(origin) and not node.is_parents:
+            yield Charge(node, origin, None)
+        if node.busy and not node.is_invalid:
+            for holder in node.holders():
+                if (note := holder[4]) is not None and account.answers_for(note):
+                    yield Charge(node, note, holder)
+
+
+def _suspects(account: Account) -> list[Charge]:
+    """The charges that are not allowed, oldest handle first."""
+    found = sorted(charges(account), key=lambda charge: by_age(charge.node))
+    suspects = []
+    allowed: set[Node] = set()  # open handles, with the children that were made along with them
+    exempt: list[Node] = []
+    for charge in found:
+        node = charge.node
+        is_open = charge.lease is None and not charge.is_dropped
+        if account.allow.matches(node.name, charge.origin.stack) or (
+            is_open and node.owner in allowed
+        ):
+            if is_open:
+                allowed.add(node)
+        elif is_open and node.options.leak:
+            exempt.append(node)
+        else:
+            suspects.append(charge)
+    needed = set(above([*allowed, *exempt]))
+    return [c for c in suspects if c.lease or c.is_dropped or c.node not in needed]
+
+
+def _patience(suspects: list[Charge]) -> float:
+    """How long it is worth waiting for these to go."""
+    task, patience = current_task(), 0.0
+    for _, origin, lease in (charge for charge in suspects if not charge.is_dropped):
+        if lease is None:
+            is_elsewhere = origin.thread is not here.thread
+        else:
+            _, holding_task, on_this_thread, _, _ = lease
+            is_elsewhere = not on_this_thread or (task is not None and holding_task is not task)
+        if is_elsewhere:
+            return GRACE
+        patience = _MOMENT
+    return patience if patience and (task or len(sys._current_frames()) > 1) else 0.0
+
+
+def trial(
+    account: Account, threads: ThreadWatch | None = None, let_go: Callable[[], object] = bool
+) -> Trial:
+    """Judge an account that is no longer charged. `let_go` drops the caller's own references."""
+
+    def has_strays() -> bool:
+        return threads is not None and bool(threads.strays())
+
+    def is_in_doubt() -> bool:
+        return any(not charge.is_dropped for charge in _suspects(account)) or has_strays()
+
+    try:
+        for clear_up in (let_go, lambda: gc.collect(1), gc.collect):
+            if not is_in_doubt():
+                break
+            clear_up()
+        else:
+            start, pause, waited = time.monotonic(), 0.001, False
+            while time.monotonic() - start < (
+                GRACE if has_strays() else _patience(_suspects(account))
+            ):
+                yield pause
+                pause, waited = min(2 * pause, 0.05), True
+            if waited and is_in_doubt():
+                gc.collect()
+        return _report(_suspects(account)) + (threads.settle() if threads else [])
+    finally:
+        close_account(account)
+
+
+def judge(hearing: Trial) -> list[Entry]:
+    try:
+        while True:
+            time.sleep(next(hearing))
+    except StopIteration as verdict:
+        leaks: list[Entry] = verdict.value
+        return leaks
+
+
+def forgive(account: Account) -> None:
+    """Close an account with no verdict, now or later."""
+    for charge in charges(account):
+        charge.origin.settled = True
+    close_account(account)
+
+
+def close_account(account: Account) -> None:
+    account.judged = True
+    account.nodes.clear()
+
+
+def _report(leaks: list[Charge]) -> list[Entry]:
+    """An entry for each leak, and for each closed handle that they keep from being destroyed."""
+    entries = []
+    handles = {leak.node for leak in leaks if leak.lease is None}
+    for leak in leaks:
+        leak.origin.settled = True
+        if leak.lease is not None:
+            entries.append(describe_lease(leak.node, leak.lease))
+        else:
+            entries.append(describe_handle(leak.node, "dropped" if leak.is_dropped else "open"))
+    queue = list(dict.fromkeys(leak.node for leak in leaks if leak.node.stage != DONE))
+    seen = set(queue)
+    for node in queue:
+        if node.closed and node not in handles:
+            entries.append(describe_handle(node, "closed"))
+        for other in (node.owner, *node.needs):
+            if other.closed and other not in seen:
+                seen.add(other)
+                queue.append(other)
+    return sorted(entries, key=lambda entry: (entry.id, entry.kind == "lease"))
