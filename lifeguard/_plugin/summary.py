@@ -1,0 +1,67 @@
+"""Gathering the findings of a session, from this process or from pytest-xdist's workers."""
+
+import json
+from pathlib import Path
+from typing import Any, TypedDict
+
+import pytest
+
+from ..audit._formats import json_document, writable
+
+FINDINGS = "lifeguard_findings"  # an attribute of a teardown report: a list of them, as JSON
+
+
+class Finding(TypedDict):
+    """The leaks of one test or fixture."""
+
+    test: str | None  # None for a fixture that is wider than a function
+    fixture: str | None
+    scope: str
+    text: str
+    leaks: list[dict[str, Any]]
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._findings: dict[str, Finding] = {}
+        self._path: str | None = config.getoption("lifeguard_report")
+        if self._path is not None:
+            try:
+                self._path = writable(self._path)
+            except OSError as error:
+                message = f"--lifeguard-report: cannot write {self._path!r}: {error.strerror}"
+                raise pytest.UsageError(message) from None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (text := getattr(report, FINDINGS, None)) is None:
+            return
+        for finding in json.loads(text):
+            # A wide fixture that leaks in the same way each time it is set up is listed once.
+            places = sorted(
+                {json.dumps([leak["where"], leak["kind"]]) for leak in finding["leaks"]}
+            )
+            key = json.dumps([finding["test"], finding["fixture"], finding["scope"], places])
+            self._findings.setdefault(key, finding)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        findings = [finding for _, finding in sorted(self._findings.items())]
+        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        for finding in findings:
+            if finding["test"] is None:
+                if session.exitstatus == pytest.ExitCode.OK:
+                    session.exitstatus = pytest.ExitCode.TESTS_FAILED
+                if terminal is not None:
+                    terminal.stats.setdefault("error", []).append(_as_error(finding))
+        if self._path is not None:
+            records = [
+                {"test": each["test"], "fixture": each["fixture"], "scope": each["scope"], **leak}
+                for each in findings
+                for leak in each["leaks"]
+            ]
+            Path(self._path).write_text(json_document("leaks", records), encoding="utf-8")
+
+
+def _as_error(finding: Finding) -> pytest.TestReport:
+    """A report for the terminal alone: other plugins would take it for one of a test."""
+    name = f"fixture {finding['fixture']}"
+    return pytest.TestReport(name, (name, None, name), {}, "failed", finding["text"], "teardown")
