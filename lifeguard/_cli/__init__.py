@@ -6,7 +6,7 @@ Each subcommand is a module with `add_parser(subparsers)`, whose parser sets `fu
 import argparse
 from collections.abc import Sequence
 
-from . import drill
+from . import drill, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     drill.add_parser(subparsers)
+    run.add_parser(subparsers)
     args = parser.parse_args(argv)
     status: int = args.func(args)
     return status
