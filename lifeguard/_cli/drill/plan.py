@@ -1,0 +1,24 @@
+"""What the command tells each child."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+BUILTIN_MODEL = str(Path(__file__).with_name("builtin.onnx"))
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    dimensions: dict[str, int]
+    inputs: str | None
+    provider: str
+    provider_options: dict[str, str]
+    folder: str  # private to this drill; the baseline leaves the feed and its outputs here
+    load_seconds: float = 0.0  # this and the next come from the baseline
+    run_seconds: float = 0.0
+    phase: float = 0.5  # how far into a run this trial strikes, from 0 to 1
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a trial has hung. It outlasts lifeguard's own exit deadline."""
+        return 10 + 10 * (self.load_seconds + self.run_seconds)
