@@ -7,6 +7,7 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ._install import install, uninstall
+from ._runtime.runtime import Runtime
 from ._session import InferenceSession
 
-__all__ = ["InferenceSession", "install", "uninstall"]
+__all__ = ["InferenceSession", "Runtime", "install", "uninstall"]

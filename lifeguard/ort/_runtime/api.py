@@ -70,8 +70,8 @@ class Api:
         self.address = base
         self.version: str = entry.GetVersionString().decode()
         # The version is read first because a refusal by GetApi also prints to stderr.
-        release = tuple(map(int, self.version.split(".")[:2]))
-        table = release >= (1, API_VERSION) and entry.GetApi(API_VERSION)
+        self.release = tuple(map(int, self.version.split(".")[:2]))
+        table = self.release >= (1, API_VERSION) and entry.GetApi(API_VERSION)
         if not table:
             raise RuntimeError(
                 f"the library is ONNX Runtime {self.version}; Runtime needs version "

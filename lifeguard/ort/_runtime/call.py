@@ -9,7 +9,11 @@ from .tensors import Array, copy_out, create_value
 
 
 def run(
-    api: Api, session: int, options: int | None, names: Sequence[str], feed: Mapping[str, Array]
+    api: Api,
+    session: c_void_p,
+    options: int | None,
+    names: Sequence[str],
+    feed: Mapping[str, Array],
 ) -> list[Array]:
     """Compute the outputs in `names` from packed arrays."""
     # The inputs, then the outputs. C writes each straight into its place, so none can be lost.

@@ -30,7 +30,7 @@ class Options:
     graph_optimization_level: int = 99
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
-    log_severity_level: int = -1
+    log_severity_level: int = 2
     config: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -67,7 +67,7 @@ def create_session(api: Api, env: int, model: str | bytes, options: Options, out
             api.CreateSession(env, path, native, byref(out))
 
 
-def arguments(api: Api, session: int, side: str) -> dict[str, Argument]:
+def arguments(api: Api, session: c_void_p, side: str) -> dict[str, Argument]:
     """Describe one side of a session: "Input", "Output" or "OverridableInitializer"."""
     get_count, get_name, get_type = (
         getattr(api, f"SessionGet{side}{part}") for part in ("Count", "Name", "TypeInfo")

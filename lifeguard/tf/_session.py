@@ -1,0 +1,259 @@
+"""A TF_Session, held by a handle that needs its graph.
+
+Every call has a status of its own, and so has the destructor: one that is shared loses errors
+between threads, and may be gone by the time that a finalizer uses it.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from ctypes import c_char_p
+from time import monotonic
+from typing import Any, Self
+
+import lifeguard
+
+from . import _graph, _protos
+from ._api import CANCELLED, DEADLINE_EXCEEDED, Api, Buffer, TensorFlowError, held, lend, load
+
+_NEVER = 1e9  # seconds; a later deadline overflows TensorFlow's clock arithmetic
+
+
+class Session:
+    """A TensorFlow session. Make one with `from_saved_model` or `from_graph_def`."""
+
+    __module__ = "lifeguard.tf"
+
+    _api: Api
+    _graph: int  # valid under a lease on _handle
+    _handle: lifeguard.Handle[int]
+    _inputs: dict[str, str] | None  # a signature's keys, and the tensors that they stand for
+    _outputs: dict[str, str] | None
+    _endpoints: dict[tuple[str, str], _graph.Endpoint]
+
+    def __init__(self) -> None:
+        raise TypeError("use Session.from_saved_model() or Session.from_graph_def()")
+
+    @classmethod
+    def from_saved_model(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        tags: Iterable[str] = ("serve",),
+        signature: str = "serving_default",
+        owner: Any = None,
+    ) -> Self:
+        """Load a SavedModel folder. Runs use the input and output names of `signature`."""
+        folder = _c_string(os.fsencode(path))
+        encoded = [_c_string(tag.encode()) for tag in _strings(tags, "tags")]
+        api = load()
+        name = f"tf.Session({os.path.basename(os.path.abspath(os.fsdecode(path)))})"
+        with (
+            _loading(api, owner) as (graph_handle, graph, options),
+            held(api.TF_NewBuffer(), api.TF_DeleteBuffer, "TF_Buffer") as meta_graph,
+        ):
+            with api.status.checked() as status:
+                tag_list = (c_char_p * len(encoded))(*encoded)
+                session = api.TF_LoadSessionFromSavedModel(
+                    options, None, folder, tag_list, len(tag_list), graph, meta_graph, status
+                )
+            self = cls._adopt(api, session, graph_handle, graph, name, owner)
+            try:
+                buffer = Buffer.from_address(meta_graph)
+                data = ctypes.string_at(buffer.data, buffer.length)
+                self._inputs, self._outputs = _protos.signature(data, signature)
+            except BaseException:
+                self.close()
+                raise
+        return self
+
+    @classmethod
+    def from_graph_def(cls, data: bytes, *, owner: Any = None) -> Self:
+        """Load a serialised GraphDef. Runs use tensor names, such as "x:0" or just "x"."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise TypeError(f"data must be a serialised GraphDef, not {type(data).__name__}")
+        api = load()
+        with _loading(api, owner) as (graph_handle, graph, options):
+            created = api.TF_NewImportGraphDefOptions()
+            with (
+                held(created, api.TF_DeleteImportGraphDefOptions, "TF_ImportOptions") as defaults,
+                api.status.checked() as status,
+            ):
+                api.TF_GraphImportGraphDef(graph, ctypes.byref(lend(bytes(data))), defaults, status)
+            with api.status.checked() as status:
+                session = api.TF_NewSession(graph, options, status)
+            return cls._adopt(api, session, graph_handle, graph, "tf.Session(GraphDef)", owner)
+
+    @classmethod
+    def _adopt(
+        cls,
+        api: Api,
+        session: int,
+        graph_handle: lifeguard.Handle[int],
+        graph: int,
+        name: str,
+        owner: Any,
+    ) -> Self:
+        self = object.__new__(cls)
+        self._handle = lifeguard.Handle(
+            session,
+            api.TF_DeleteSession,
+            name=name,
+            owner=owner,
+            needs=[graph_handle],
+            cancel=functools.partial(_cancel_all, api),
+            status=api.status,
+            destroy_on="off-loop",
+        )
+        self._api, self._graph, self._endpoints = api, graph, {}
+        self._inputs = self._outputs = None
+        return self
+
+    @property
+    def handle(self) -> lifeguard.Handle[int]:
+        """The handle whose value is the address of the TF_Session."""
+        return self._handle
+
+    @property
+    def closed(self) -> bool:
+        return self._handle.closed
+
+    @property
+    def input_names(self) -> list[str]:
+        """The signature's inputs, sorted. A GraphDef declares none."""
+        return list(self._inputs or ())
+
+    @property
+    def output_names(self) -> list[str]:
+        """The signature's outputs, sorted. A GraphDef declares none."""
+        return list(self._outputs or ())
+
+    def run(
+        self,
+        output_names: Iterable[str] | None,
+        input_feed: Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        """Return a numpy array for each output; None asks for all those of the signature.
+
+        A run that close stops raises CallCancelledError, or DeadlineError after `timeout` seconds.
+        """
+        deadline = _deadline(timeout)
+        if output_names is None and self._outputs is None:
+            raise ValueError("a GraphDef declares no outputs, so name those to compute")
+        names = self.output_names if output_names is None else _strings(output_names, "outputs")
+        if not isinstance(input_feed, Mapping):
+            raise TypeError(f"input_feed must be a mapping, not {type(input_feed).__name__}")
+        with self._handle.lease() as session:
+            fetches = [self._endpoint("output", self._outputs, name) for name in names]
+            inputs = [self._endpoint("input", self._inputs, name) for name in input_feed]
+            feed = [(each, each.accept(input_feed[each.name])) for each in inputs]
+            left = deadline - monotonic()
+            if left <= 0:
+                raise self._late()
+            timeout_in_ms = math.ceil(left * 1000) if left < _NEVER else 0
+            try:
+                return _graph.run(self._api, session, fetches, feed, timeout_in_ms)
+            except TensorFlowError as error:
+                if error.code == DEADLINE_EXCEEDED and timeout_in_ms:
+                    raise self._late() from error
+                if error.code == CANCELLED and self.closed:
+                    raise lifeguard.CallCancelledError(
+                        f"the run of {self._handle.name!r} was cancelled"
+                    ) from error
+                raise
+
+    def _late(self) -> lifeguard.DeadlineError:
+        return lifeguard.DeadlineError(f"the run of {self._handle.name!r} passed its deadline")
+
+    def _endpoint(self, side: str, keys: dict[str, str] | None, name: str) -> _graph.Endpoint:
+        if known := self._endpoints.get((side, name)):
+            return known
+        if not isinstance(name, str):
+            raise TypeError(f"an {side} is named by a str, not by {name!r}")
+        if keys is not None and name not in keys:
+            raise ValueError(f"the signature has no {side} {name!r}; it has {list(keys)}")
+        if keys is not None and not keys[name]:
+            raise TypeError(f"{side} {name!r} is a sparse or ragged tensor, which numpy lacks")
+        found = _graph.find(self._api, self._graph, name if keys is None else keys[name], name)
+        self._endpoints[side, name] = found
+        return found
+
+    def close(
+        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
+    ) -> None:
+        """Refuse new runs, stop the current ones, wait for them, and free the session."""
+        self._handle.close(cancel=cancel, wait=wait, timeout=timeout)
+
+    async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
+        """Close without blocking the event loop."""
+        await self._handle.aclose(cancel=cancel, timeout=timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+
+@contextlib.contextmanager
+def _loading(api: Api, owner: Any) -> Iterator[tuple[lifeguard.Handle[int], int, int]]:
+    """Give a new graph, as a handle and a pointer, and session options.
+
+    The lease on the graph makes the load a call in flight, for the owner's close and for the exit.
+    Afterwards only the session's need keeps the graph.
+    """
+    graph = api.TF_NewGraph()
+    try:
+        handle = lifeguard.Handle(graph, api.TF_DeleteGraph, name="TF_Graph", owner=owner)
+    except TypeError:  # an owner that is no handle
+        api.TF_DeleteGraph(graph)
+        raise
+    with (
+        handle,
+        handle.lease(),
+        held(
+            api.TF_NewSessionOptions(), api.TF_DeleteSessionOptions, "TF_SessionOptions"
+        ) as options,
+    ):
+        yield handle, graph, options
+
+
+def _cancel_all(api: Api, session: int) -> None:
+    """Stop every run for good, without waiting. TensorFlow cannot stop just one."""
+    with api.status.checked() as status:
+        api.TF_CloseSession(session, status)
+
+
+def _deadline(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
+    return monotonic() + float(timeout)
+
+
+def _strings(values: Iterable[str], what: str) -> list[str]:
+    items = list(values)
+    if isinstance(values, str) or not all(isinstance(item, str) for item in items):
+        raise TypeError(f"{what} must be a list of str, not {values!r}")
+    return items
+
+
+def _c_string(value: bytes) -> bytes:
+    if b"\0" in value:
+        raise ValueError(f"{value!r} contains a null character")
+    return value
