@@ -1,7 +1,7 @@
 """`lifeguard drill`: provoke each hazard without and with lifeguard, and count what goes wrong.
 
 The command's own process loads no native library. `command` starts a child for every trial
-(`trial`), the child plays one side of one scenario (`stage`, `scenarios`), and `report` prints the
+(`trial`), the child plays one side of one scenario (`child`, `scenarios`), and `report` prints the
 outcomes. This module only parses arguments, so that the other commands do not pay for the rest.
 """
 

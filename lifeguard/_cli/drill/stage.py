@@ -1,15 +1,13 @@
-"""The child's side of a trial: `python -m lifeguard._cli.drill.stage SCENARIO.SIDE PLAN`.
+"""What a scenario has to work with, in the child.
 
 A scenario sets itself up, calls `arm()`, and provokes its hazard. It reports on stdout, one JSON
 object a line. A hang ends in SIGALRM, which works where no Python code runs any more, and does not
 depend on the command being alive.
 """
 
-import importlib
 import json
 import math
 import os
-import resource
 import signal
 import sys
 import threading
@@ -21,8 +19,6 @@ from .plan import Plan
 
 if TYPE_CHECKING:
     from .trial import Verdict
-
-_SETUP_ALLOWANCE = 60  # seconds, for imports from a cold disk
 
 
 class Stage:
@@ -76,27 +72,3 @@ class Traffic(threading.Thread):
                 self._run()
         except Exception as error:
             self.error = error
-
-
-def _forbid_core_files() -> None:
-    # Linux ignores a limit of 0 when it pipes cores to a crash reporter. A limit of 1 stops both.
-    hard = resource.getrlimit(resource.RLIMIT_CORE)[1]
-    limit = 1 if hard and sys.platform == "linux" else 0
-    resource.setrlimit(resource.RLIMIT_CORE, (limit, limit))
-
-
-def main(role: str, plan: str) -> None:
-    _forbid_core_files()
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    stage = Stage(Plan(**json.loads(plan)))
-    stage.allow(_SETUP_ALLOWANCE + stage.plan.patience)
-    scenario, side = role.split(".")
-    try:
-        getattr(importlib.import_module(f"{__package__}.scenarios.{scenario}"), side)(stage)
-    except Exception as error:
-        stage.end("failed", f"{type(error).__name__}: {error}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

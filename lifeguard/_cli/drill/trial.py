@@ -43,7 +43,7 @@ def play(plan: Plan, *roles: str) -> list[Outcome]:
 
 @contextlib.contextmanager
 def _child(plan: Plan, role: str) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]]:
-    arguments = [f"{__package__}.stage", role, json.dumps(dataclasses.asdict(plan))]
+    arguments = [f"{__package__}.child", role, json.dumps(dataclasses.asdict(plan))]
     # With -P and our own path, the child imports this lifeguard whatever its folder holds.
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     with (
