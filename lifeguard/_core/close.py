@@ -8,6 +8,7 @@
 
 import time
 from collections.abc import Sequence
+from operator import attrgetter
 
 from .._errors import BusyError, DestroyError
 from .aside import run_aside
@@ -19,15 +20,18 @@ from .parking import sleep
 from .state import process
 from .sweep import Sweep, awaited, by_age, log_failure, settle
 
+_is_busy = attrgetter("busy")
+
 
 def mark(roots: Sequence[Node]) -> list[Node]:
     """Close these nodes and all that they own. Returns them all, oldest first."""
+    nodes = list(roots)
     # Children first, so that whoever sees an owner closed is refused by its children too.
-    for node in reversed(owned(roots)):
-        node.close()
+    if len(nodes) != 1 or nodes[0].holds:
+        for node in reversed(owned(roots)):
+            node.close()
     # Then again, closing each before listing its children. A new child does the opposite (it links
     # itself, then looks whether its owner is closed), so none is missed.
-    nodes = list(roots)
     for node in nodes:
         node.close()
         if node.holds:
@@ -43,20 +47,19 @@ def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> No
     sweep = None
     try:
         nodes = mark(roots)
-        busy = [node for node in nodes if node.busy]
+        busy = list(filter(_is_busy, nodes))
         canceller = Canceller(busy) if cancel and busy else None
-        if wait and not in_collector() and not (busy and _is_leased_here(busy)):
-            sweep = Sweep(nodes, time.monotonic() + timeout)
-            awaited[sweep] = None
-            if not _wait(sweep, canceller, roots[0], timeout):
-                hand_over(sweep, roots, cancel)
-                return
-            del awaited[sweep]
-        else:
+        if not wait or in_collector() or (busy and _is_leased_here(busy)):
             settle(nodes)
             if canceller is not None:
                 canceller.repeat_in_background()
             return
+        sweep = Sweep(nodes, time.monotonic() + timeout)
+        awaited[sweep] = None
+        if not (sweep.shortcut() or _wait(sweep, canceller, roots[0], timeout)):
+            hand_over(sweep, roots, cancel)
+            return
+        del awaited[sweep]
     except BaseException:
         hand_over(sweep, roots, cancel)
         raise

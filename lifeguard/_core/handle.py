@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from functools import partial
+from math import inf
 from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, Self, TypeAlias, TypeVar
 
 from .._gate import Entrance, Guard
@@ -54,7 +55,7 @@ class Closeable:
         that holds one of the leases. `timeout` raises BusyError. In each case the last lease out
         finishes the job. Raises DestroyError if destructors failed.
         """
-        limit = seconds(timeout)
+        limit = inf if timeout is None else seconds(timeout)
         close(self._roots(), cancel, wait, limit)
 
     def aclose(

@@ -19,7 +19,7 @@ from .destroy import try_destroy
 from .lock import Ticket
 from .log import log
 from .node import DONE, Fate, Node, claims, lots
-from .options import Place
+from .options import PLAIN, Place
 from .parking import Lot, poke
 from .state import here
 
@@ -75,6 +75,17 @@ class Sweep:
         self.interrupt: BaseException | None = None  # raised in a destructor; to be raised again
         self.spared: frozenset[Node] | set[Node] = _NONE  # to be passed over
         self.passed: list[Node] | None = None  # if a list, gets each finished node
+
+    def shortcut(self) -> bool:
+        """Do the commonest sweep, of one plain node under an open owner, without `steps()`."""
+        node = self.nodes[0]
+        if len(self.nodes) > 1 or node.needs or node.options is not PLAIN:
+            return False
+        try_destroy(node, self._failed)
+        if node.stage != DONE:
+            return False
+        node.owner.holds.pop(node, None)
+        return not (node.owner.closed or self.interrupt)
 
     def steps(self) -> Iterator[Obstacle]:
         for node in self.nodes:

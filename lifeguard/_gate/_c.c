@@ -50,7 +50,16 @@ typedef struct {
     PyObject *function, *slowly, *first, *dict;
 } Guard;
 
-static PyTypeObject GateType, LeaseType, EntranceType, GuardType;
+/* `__enter__` or `__exit__` of a lease; with no lease, the descriptor on the class. A `with` block
+ * makes two, and as ordinary bound methods they would be half of its cost. */
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    Lease *lease;
+    int is_exit;
+} Method;
+
+static PyTypeObject GateType, LeaseType, MethodType, EntranceType, GuardType;
 static PyObject *current_task, *asyncio_name, *handle_name, *on_cancel_name, *handoff_name;
 
 #define LEASE_AT(at) ((Lease *)((char *)(at) - offsetof(Lease, link)))
@@ -91,6 +100,41 @@ status_of(PyObject *result)
 {
     Py_XDECREF(result);
     return result ? 0 : -1;
+}
+
+/* Spare objects, which save the allocator's time where the GIL protects them ---------------- */
+
+#if defined(Py_GIL_DISABLED) || defined(__SANITIZE_ADDRESS__)
+#define MOST_SPARES 0
+#else
+#define MOST_SPARES 8
+#endif
+
+typedef struct {
+    unsigned count;
+    PyObject *objects[MOST_SPARES + 1];
+} Spares;
+
+static Spares spare_leases, spare_methods;
+
+static void *
+allocate(Spares *spares, PyTypeObject *type)
+{
+    if (spares->count == 0) {
+        return PyObject_GC_New(PyObject, type);
+    }
+    return PyObject_Init(spares->objects[--spares->count], type);
+}
+
+static void
+recycle(Spares *spares, void *object)
+{
+    if (MOST_SPARES && spares && spares->count != MOST_SPARES) {
+        spares->objects[spares->count++] = object;
+    }
+    else {
+        PyObject_GC_Del(object);
+    }
 }
 
 /* Taking and ending leases ---------------------------------------------------------------- */
@@ -136,11 +180,14 @@ unlink_lease(Lease *lease)
 static Lease *
 admit(Gate *gate, PyObject *handle, PyObject *on_cancel, int handoff, int force)
 {
-    Lease *lease = PyObject_GC_New(Lease, &LeaseType);
+    Lease *lease = allocate(&spare_leases, &LeaseType);
     if (lease == NULL) {
         return NULL;
     }
-    *lease = (Lease){.ob_base = lease->ob_base, .gate = (Gate *)Py_NewRef(gate)};
+    lease->gate = (Gate *)Py_NewRef(gate);
+    lease->link.next = NULL;
+    lease->hook = lease->task = lease->attached = lease->ticket = lease->note = lease->view = NULL;
+    lease->thread = lease->ident = lease->cancelled = lease->garbage = 0;
     lease->handle = handle == Py_None ? NULL : Py_NewRef(handle);
     if (on_cancel != Py_None) {
         if ((lease->hook = PyList_New(1)) == NULL) {
@@ -315,7 +362,7 @@ lease_value(Lease *self, void *Py_UNUSED(closure))
 }
 
 static PyObject *
-lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
+lease_enter(Lease *self)
 {
     PyThreadState *state = PyThreadState_Get();
     PyObject *task, *value = NULL;
@@ -339,12 +386,6 @@ lease_enter(Lease *self, PyObject *Py_UNUSED(ignored))
         release(self, 0);
     }
     return value;
-}
-
-static PyObject *
-lease_exit(Lease *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count))
-{
-    return leave(self) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *
@@ -446,14 +487,12 @@ lease_dealloc(Lease *self)
         lease_clear(self);
     }
     Py_DECREF(self->gate);
-    PyObject_GC_Del(self);
+    recycle(self->garbage ? NULL : &spare_leases, self); /* a finalizer runs once per address */
 }
 
 #define FIELD(name) {"_" #name, (getter)lease_get, (setter)lease_set, NULL, (void *)offsetof(Lease, name)}
 
 static PyMethodDef lease_methods[] = {
-    {"__enter__", METHOD(lease_enter), METH_NOARGS, NULL},
-    {"__exit__", METHOD(lease_exit), METH_FASTCALL, NULL},
     {"release", METHOD(lease_release), METH_NOARGS, "End the lease. A second call does nothing."},
     {"cancel", METHOD(lease_cancel), METH_NOARGS, "Ask this call to stop."},
     {"branch", METHOD(lease_branch), METH_FASTCALL | METH_KEYWORDS,
@@ -488,6 +527,73 @@ static PyTypeObject LeaseType = {
     .tp_methods = lease_methods,
     .tp_getset = lease_getset,
     .tp_members = lease_members,
+};
+
+/* Method ---------------------------------------------------------------------------------- */
+
+static PyObject *
+method_call(Method *self, PyObject *const *args, size_t flagged_count, PyObject *keywords)
+{
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count);
+    Lease *lease = self->lease;
+    if (lease == NULL && count > 0 && Py_IS_TYPE(args[0], &LeaseType)) {
+        lease = (Lease *)args[0], count--;
+    }
+    if (lease == NULL || keywords != NULL || count != 3 * self->is_exit) {
+        return PyErr_Format(PyExc_TypeError, "wrong arguments for Lease.%s",
+                            self->is_exit ? "__exit__" : "__enter__");
+    }
+    if (!self->is_exit) {
+        return lease_enter(lease);
+    }
+    return leave(lease) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *
+method_new(Lease *lease, int is_exit)
+{
+    Method *self = allocate(&spare_methods, &MethodType);
+    if (self != NULL) {
+        self->vectorcall = (vectorcallfunc)method_call;
+        self->lease = (Lease *)Py_XNewRef((PyObject *)lease);
+        self->is_exit = is_exit;
+        PyObject_GC_Track(self);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *
+method_get(Method *self, PyObject *instance, PyObject *Py_UNUSED(owner))
+{
+    int binds = self->lease == NULL && instance && Py_IS_TYPE(instance, &LeaseType);
+    return binds ? method_new((Lease *)instance, self->is_exit) : Py_NewRef(self);
+}
+
+static int
+method_traverse(Method *self, visitproc visit, void *arg)
+{
+    Py_VISIT(self->lease);
+    return 0;
+}
+
+static void
+method_dealloc(Method *self)
+{
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->lease);
+    recycle(&spare_methods, self);
+}
+
+static PyTypeObject MethodType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "lifeguard._gate.Method",
+    .tp_basicsize = sizeof(Method),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Method, vectorcall),
+    .tp_call = PyVectorcall_Call,
+    .tp_descr_get = (descrgetfunc)method_get,
+    .tp_traverse = (traverseproc)method_traverse,
+    .tp_dealloc = (destructor)method_dealloc,
 };
 
 /* Gate ------------------------------------------------------------------------------------ */
@@ -947,6 +1053,12 @@ PyInit__c(void)
         !(handoff_name = PyUnicode_InternFromString("handoff"))) {
         return NULL;
     }
+    if (PyType_Ready(&MethodType) < 0 ||
+        !(LeaseType.tp_dict = Py_BuildValue("{sNsN}", "__enter__", method_new(NULL, 0), "__exit__",
+                                            method_new(NULL, 1)))) {
+        return NULL;
+    }
+
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&GateType, &LeaseType, &EntranceType, &GuardType};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {

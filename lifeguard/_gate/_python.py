@@ -169,6 +169,7 @@ def _check(on_cancel: object) -> None:
 
 
 _new = object.__new__
+_NO_BLOCK = object()
 
 
 @final
@@ -256,6 +257,9 @@ class Lease(Generic[T_co]):
 
     def release(self) -> None:
         """End the lease. Any thread may call this, and a second call does nothing."""
+        self.__exit__(_NO_BLOCK, None, None)
+
+    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
         gate = self._gate
         try:
             gate._leases.pop(self._ref, None)  # type: ignore[arg-type]
@@ -269,6 +273,8 @@ class Lease(Generic[T_co]):
             gate._ended(self._hook, self._ticket)
             self._ref = self._handle = self._entry = self._task = self._view = None
             raise
+        if self._cancelled and kind is not _NO_BLOCK:
+            gate._cut_off()
 
     def __enter__(self) -> T_co:
         gate = self._gate
@@ -284,11 +290,6 @@ class Lease(Generic[T_co]):
         except BaseException:
             self.release()
             raise
-
-    def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
-        self.release()
-        if self._cancelled:
-            self._gate._cut_off()
 
 
 class Entrance(Generic[T_co]):
@@ -312,8 +313,11 @@ class Entrance(Generic[T_co]):
             lease = gate.admit(self, on_cancel, handoff)
             if not (gate.closed or gate.slow):
                 return lease
-            lease._hook = None
             lease.release()
+            if lease._cancelled and lease._hook and lease._hook[1]:  # the hook has had its one run
+                lease = gate._lease_slowly(self, None, handoff)
+                lease.cancel()
+                return lease
         return gate._lease_slowly(self, on_cancel, handoff)
 
 
