@@ -7,7 +7,7 @@ import sys
 
 import lifeguard
 
-AREAS = ["core", "session", "runtime", "plugin"]
+AREAS = ["core", "threads", "session", "runtime", "plugin"]
 
 
 def main() -> int:
