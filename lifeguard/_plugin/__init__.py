@@ -1,4 +1,7 @@
-"""The pytest plugin. Until one of its flags is given, it only declares them."""
+"""The pytest plugin. Until one of its flags is given, it only declares them.
+
+PYTEST_DONT_REWRITE: it has no assertions, and pytest warns if it was imported too early to rewrite.
+"""
 
 import pytest
 
