@@ -153,7 +153,7 @@ class Handle(Entrance[T_co], Closeable, Generic[T_co]):
             options = Options(lock=like.lock, reuse=like.reuse, warn=like.warn, on_use=like.on_use)
             above = PROCESS if parent is None else parent._node
             record = ShareNode(node.value, None, label, above, (resource,), options)
-            record.slow = resource.slow
+            record.slow = like.lock is not None or like.on_use is not None
             link(share, record, parent, source=node)
         return share
 

@@ -3,7 +3,7 @@
 No lock is taken. Every step is one operation on a dict or an attribute, and each race is settled
 by the order of two steps:
 
-    lease    add the lease, then read `closed`        close   set `closed`, then count leases
+    lease    add the lease, then read `slow`          close   set `slow`, then count leases
     release  remove the lease, then read `cancelled`  cancel  set `cancelled`, then look it up
 
 Whichever way they interleave, at least one side sees the other.
@@ -31,7 +31,12 @@ Hook: TypeAlias = list[Any]
 # is the one asking, whether it is a call (and not a pin), and its note.
 Holder: TypeAlias = tuple[int | None, object, bool, bool, Any]
 
+_Ref: TypeAlias = "weakref.ref[Lease[Any]]"
+
 _modules = sys.modules
+
+# For the few leases that have any: their ticket, followed by the objects attached to them.
+_baggage: dict[_Ref | None, list[Any]] = {}
 
 
 class _Thread(threading.local):
@@ -57,12 +62,11 @@ class Gate:
     __slots__ = ("_leases", "closed", "slow", "value")
     value: Any
     closed: bool
-    slow: bool  # send every lease through the core, as a closed gate does
-    # Each value is the lease's ticket, followed by the objects attached to the lease.
-    _leases: dict[weakref.ref[Lease[Any]], list[Any]]
+    slow: bool  # send every lease through the core; this twin sets it on closing too
+    _leases: dict[_Ref, None]
 
     def __new__(cls, value: Any, /, *for_init: Any) -> Self:
-        self = _new(cls)
+        self = object.__new__(cls)
         self.value = value
         self.closed = self.slow = False
         self._leases = {}
@@ -74,13 +78,13 @@ class Gate:
         return len(self._leases)
 
     def close(self) -> None:
-        self.closed = True
+        self.slow = self.closed = True
 
     def admit(
         self, handle: object, on_cancel: Callable[[], object] | None, handoff: bool
     ) -> Lease[Any]:
         """Add a lease, closed or not. One without a handle is a pin, which is never cancelled."""
-        lease: Lease[Any] = _new(Lease)
+        lease: Lease[Any] = Lease()
         lease._gate = self
         lease._handle = handle
         lease._hook = None if on_cancel is None else [on_cancel]
@@ -91,8 +95,8 @@ class Gate:
         else:
             lease._thread = _thread.token
             lease._task = current_task() if "asyncio" in _modules else None
-        lease._ref = ref = weakref.ref(lease, self._dropped)
-        self._leases[ref] = lease._entry = [None]
+        lease._ref = ref = _weak(lease, self)
+        self._leases[ref] = None
         return lease
 
     def holders(self) -> list[Holder]:
@@ -113,24 +117,33 @@ class Gate:
 
     def attach(self, kept: object) -> None:
         """Keep an object alive until the current leases have ended."""
-        for entry in list(self._leases.values()):
-            entry.append(kept)
+        for ref in list(self._leases):
+            self._stow(ref).append(kept)
+
+    def _stow(self, ref: _Ref | None) -> list[Any]:
+        baggage = _baggage.setdefault(ref, [None])
+        if ref not in self._leases:  # it has ended, and nobody else will clear up
+            _baggage.pop(ref, None)
+        return baggage
 
     def forget_others(self) -> None:
         """After a fork, remove the leases that this thread does not hold. Calls nothing."""
         for ref in list(self._leases):
             if (lease := ref()) is None or lease._thread is not _thread.token:
                 del self._leases[ref]
+                _baggage.pop(ref, None)
                 if lease is not None:
                     lease._ref = None
 
-    def _dropped(self, ref: weakref.ref[Lease[Any]], finalizing: Any = sys.is_finalizing) -> None:
+    def __call__(self, ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:
+        """A lease was dropped. The gate itself is the callback, to save making a bound method."""
         if not finalizing():
             self._as_collector(self._forget, ref)
 
-    def _forget(self, ref: weakref.ref[Lease[Any]]) -> None:
-        if entry := self._leases.pop(ref, None):
-            self._ended(None, entry[0])
+    def _forget(self, ref: _Ref | None, hook: Hook | None = None) -> None:
+        self._leases.pop(ref, None)  # type: ignore[arg-type]
+        self._ended(hook, _baggage.get(ref, [None])[0])
+        _baggage.pop(ref, None)
 
     if TYPE_CHECKING:  # What the core supplies.
 
@@ -164,11 +177,11 @@ class Gate:
 
 
 def _check(on_cancel: object) -> None:
-    if not callable(on_cancel):
+    if not (on_cancel is None or callable(on_cancel)):
         raise TypeError(f"on_cancel must be callable or None, not {type(on_cancel).__name__}")
 
 
-_new = object.__new__
+_weak = weakref.ref
 _NO_BLOCK = object()
 
 
@@ -180,7 +193,6 @@ class Lease(Generic[T_co]):
     __slots__ = (
         "__weakref__",
         "_cancelled",
-        "_entry",
         "_gate",
         "_handle",
         "_hook",
@@ -191,18 +203,14 @@ class Lease(Generic[T_co]):
         "_view",
     )
     _cancelled: bool
-    _entry: list[Any] | None
     _gate: Gate
     _handle: object  # keeps the handle from being collected
     _hook: Hook | None
     _note: Any  # for audits
-    _ref: weakref.ref[Lease[Any]] | None  # None once released
+    _ref: _Ref | None  # None once released
     _task: object
     _thread: list[int] | None
     _view: Callable[[Lease[Any]], Any] | None  # makes what `value` gives, if not the gate's value
-
-    def __new__(cls) -> Self:
-        raise TypeError("cannot create 'lifeguard.Lease' instances")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("cannot pickle 'lifeguard.Lease' object")
@@ -210,13 +218,12 @@ class Lease(Generic[T_co]):
     @property
     def _ticket(self) -> Any:
         """The lease's place in a Lock. It is passed to `_ended`."""
-        entry = self._entry
-        return entry and entry[0]
+        return _baggage.get(self._ref, [None])[0]
 
     @_ticket.setter
     def _ticket(self, ticket: Any) -> None:
-        if entry := self._entry:
-            entry[0] = ticket
+        if ticket is not None:
+            self._gate._stow(self._ref)[0] = ticket
 
     @property
     def _held(self) -> bool:
@@ -251,8 +258,7 @@ class Lease(Generic[T_co]):
         self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
     ) -> Lease[T_co]:
         """Take a further lease for the same call, even if close has begun."""
-        if on_cancel is not None:
-            _check(on_cancel)
+        _check(on_cancel)
         return self._gate._branch(self, on_cancel, handoff)
 
     def release(self) -> None:
@@ -263,18 +269,22 @@ class Lease(Generic[T_co]):
         gate = self._gate
         try:
             gate._leases.pop(self._ref, None)  # type: ignore[arg-type]
-            if gate.closed or gate.slow or self._cancelled:
-                gate._ended(self._hook, self._ticket)
-            else:
-                self._hook = None
-            self._ref = self._handle = self._entry = self._task = self._view = None
+            if not (gate.slow or self._cancelled or _baggage):
+                self._ref = self._handle = self._hook = self._task = self._view = None
+                return
+            self._end()
         except BaseException:
-            gate._leases.pop(self._ref, None)  # type: ignore[arg-type]
-            gate._ended(self._hook, self._ticket)
-            self._ref = self._handle = self._entry = self._task = self._view = None
+            self._end()
             raise
         if self._cancelled and kind is not _NO_BLOCK:
             gate._cut_off()
+
+    def _end(self) -> None:
+        # The hook stays if it may be running, so that every release waits for it.
+        self._gate._forget(self._ref, self._hook)
+        self._ref = self._handle = self._task = self._view = None
+        if not self._cancelled:
+            self._hook = None
 
     def __enter__(self) -> T_co:
         gate = self._gate
@@ -307,18 +317,29 @@ class Entrance(Generic[T_co]):
         no holder until it is entered.
         """
         gate: Gate = self._node
-        if on_cancel is not None:
+        if on_cancel is None and not handoff and not gate.slow:
+            lease: Lease[T_co] = Lease()  # `admit`, written out for the commonest case
+            lease._gate = gate
+            lease._handle = self
+            lease._hook = lease._note = lease._view = None
+            lease._cancelled = False
+            lease._thread = _thread.token
+            lease._task = current_task() if "asyncio" in _modules else None
+            lease._ref = ref = _weak(lease, gate)
+            gate._leases[ref] = None
+        else:
             _check(on_cancel)
-        if not (gate.closed or gate.slow):
+            if gate.slow:
+                return gate._lease_slowly(self, on_cancel, handoff)
             lease = gate.admit(self, on_cancel, handoff)
-            if not (gate.closed or gate.slow):
-                return lease
-            lease.release()
-            if lease._cancelled and lease._hook and lease._hook[1]:  # the hook has had its one run
-                lease = gate._lease_slowly(self, None, handoff)
-                lease.cancel()
-                return lease
-        return gate._lease_slowly(self, on_cancel, handoff)
+        if not gate.slow:
+            return lease
+        lease.release()
+        if not (lease._hook and lease._hook[1]):
+            return gate._lease_slowly(self, on_cancel, handoff)
+        lease = gate._lease_slowly(self, None, handoff)  # the hook has had its one run
+        lease.cancel()
+        return lease
 
 
 @final

@@ -49,8 +49,6 @@ def test_bad_input(gone):
         with pytest.raises(TypeError):
             handle.lease(print)
         with pytest.raises(TypeError):
-            lifeguard.Lease()
-        with pytest.raises(TypeError):
             copy.copy(handle.lease())
     assert gone == ["a"]
 
