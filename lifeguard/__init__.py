@@ -1,4 +1,7 @@
-"""Native resources that are safe to close."""
+"""Native resources that are safe to close.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was imported before it.
+"""
 
 import typing as _typing
 
