@@ -86,7 +86,7 @@ async def run(
         running = asyncio.create_task(session.arun(None, feed, timeout=timeout))
         # FastAPI does not cancel a handler whose client has gone. The body has been read, so the
         # next message can only be the disconnect.
-        gone = asyncio.create_task(request.receive())
+        gone = asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([running, gone], return_when=asyncio.FIRST_COMPLETED)
         finally:
