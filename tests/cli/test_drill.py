@@ -348,7 +348,7 @@ def test_outputs_are_compared_within_a_tolerance():
         (3, ARMED, "", "failed", "exit status 3"),
         (0, ARMED, "lifeguard: still busy", "failed", "lifeguard: still busy"),
         (0, ARMED, "Traceback (most recent call last):\nError: x", "failed", "Error: x"),
-        (-signal.SIGSEGV, "", "", "not run", "crashed (SIGSEGV)"),
+        (-signal.SIGSEGV, "", "", "not run", "SIGSEGV in set-up"),
         (1, '{"verdict": "failed", "detail": "no model"}', "", "not run", "no model"),
     ],
 )

@@ -21,9 +21,8 @@ class BareRuntime:
 class BareSession:
     def __init__(self, runtime: BareRuntime, path: str) -> None:
         self._api = runtime.api
-        created = ctypes.c_void_p()
-        model.create_session(self._api, runtime.env, path, _FATAL_ONLY, created)
-        self._session = created.value or 0
+        self._session = ctypes.c_void_p()
+        model.create_session(self._api, runtime.env, path, _FATAL_ONLY, self._session)
         self.inputs = list(model.arguments(self._api, self._session, "Input").values())
         outputs = model.arguments(self._api, self._session, "Output")
         self._outputs = [name for name, each in outputs.items() if each.dtype is not None]

@@ -63,8 +63,9 @@ def _drill(plan: Plan, hazards: list[Hazard], trials: int) -> bool:
     with Progress("trying the model", 1, quiet_unless_live=True):
         [baseline] = play(plan, "baseline.measure")
     if baseline.verdict != "clean":
-        explained = "verdict" in baseline.facts
-        raise _CannotRun(baseline.detail if explained else f"the stock session: {baseline.detail}")
+        if "verdict" in baseline.facts:
+            raise _CannotRun(baseline.detail)
+        raise _CannotRun(f"the model fails in a stock session, with no hazard: {baseline.detail}")
     facts = baseline.facts
     plan = dataclasses.replace(
         plan, load_seconds=facts["load_seconds"], run_seconds=facts["run_seconds"]

@@ -53,7 +53,7 @@ def _fill(argument: Any, shape: list[Any]) -> NDArray[Any]:
 
 def read(path: str) -> Feed:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {name: np.asarray(archive[name]) for name in archive.files}
     except Exception as error:
         raise ValueError(f"cannot read {path} as a .npz file: {error}") from None

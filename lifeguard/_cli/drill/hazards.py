@@ -13,19 +13,18 @@ HAZARDS = (
     Hazard(
         "close",
         "close during a run, then reload",
-        "calls the C API's ReleaseSession, on the CPU, since the stock Python class has no close",
+        "the C API's ReleaseSession, on the CPU, as the stock Python class has no close",
     ),
-    Hazard("exit", "exit during a run", "runs the stock session on a daemon thread"),
-    Hazard("fork", "fork, then exit", "forks with a stock session of 4 threads"),
+    Hazard("exit", "exit during a run", "a stock session on a daemon thread"),
+    Hazard("fork", "fork, then exit", "a stock session with 4 threads"),
     Hazard(
         "unload",
         "unload with a live thread pool",
-        "calls dlclose after a run of the built-in model, and glibc may then keep the library "
-        "instead of crashing",
+        "dlclose after a run of the built-in model; glibc may keep the library rather than crash",
     ),
     Hazard(
         "status",
         "status freed before a finalizer",
-        "gives TensorFlow's TF_DeleteSession a shared status",
+        "TensorFlow's TF_DeleteSession with a shared status",
     ),
 )

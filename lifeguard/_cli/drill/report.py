@@ -59,7 +59,7 @@ def heading(plan: Plan, baseline: dict[str, Any], trials: int) -> str:
         ("outputs", "" if baseline["repeatable"] else "vary from run to run, so not compared"),
         ("runtime", f"onnxruntime {baseline['version']}, {plan.provider}"),
         ("guard", f"lifeguard's {gate}, on Python {platform.python_version()}"),
-        ("trials", f"{trials} of each side, every one in a process of its own"),
+        ("trials", f"{trials} a side, each in its own process, with freed memory poisoned"),
     ]
     return _columns([field for field in fields if field[1]])
 
@@ -94,7 +94,7 @@ def _note(row: Row) -> str:
     if row.skipped:
         text = f"Skipped: {row.guarded[0].detail}."
     else:
-        text = f"Unguarded {row.hazard.unguarded}. "
+        text = f"Unguarded: {row.hazard.unguarded}. "
         text += f"Result: {_causes(row.unguarded) or 'no harm, so no benefit is shown here'}."
         if causes := _causes(row.guarded):
             text += f" WITH LIFEGUARD: {causes}."

@@ -77,7 +77,7 @@ def judge(status: int, reports: str, stderr: str) -> Outcome:
     status = status or facts.get("forked_status", 0)
     verdict, detail = _ending(status, facts, stderr.strip().splitlines())
     if verdict != "skipped" and not facts.get("armed"):
-        verdict, detail = "not run", f"crashed ({detail})" if verdict == "crashed" else detail
+        return Outcome("not run", f"{detail} in set-up" if status < 0 else detail, facts)
     return Outcome(verdict, detail, facts)
 
 
