@@ -3,6 +3,8 @@
 PYTEST_DONT_REWRITE: it has no assertions, and pytest warns if it was imported too early to rewrite.
 """
 
+from __future__ import annotations
+
 import pytest
 
 _FLAGS = ["lifeguard", "lifeguard_ort", "lifeguard_report"]

@@ -8,6 +8,8 @@ after some test that depends on the order, and under pytest-xdist once in each w
 no test: its leaks only travel on that test's report, to `summary.py`.
 """
 
+from __future__ import annotations
+
 import inspect
 import json
 import sys
@@ -34,16 +36,21 @@ class FixtureAccount(Account):
         self.scope = scope
         self.has_failed = False
         function = inspect.unwrap(fixture.func)
-        self.code: CodeType | None = getattr(function, "__code__", None)
+        self._code: CodeType | None = getattr(function, "__code__", None)
         self._has_teardown = (
             inspect.isgeneratorfunction(function)
             or inspect.isasyncgenfunction(function)
             or "request" in fixture.argnames
         )
 
+    @property
+    def place(self) -> str:
+        """Tells apart fixtures that have the same name."""
+        return f"{self._code.co_filename}:{self._code.co_firstlineno}" if self._code else ""
+
     def is_factory_of(self, stack: Stack) -> bool:
         """Whether a function defined inside the fixture made this, for its teardown to close."""
-        nested = [self.code] if self.code and self._has_teardown else []
+        nested = [self._code] if self._code and self._has_teardown else []
         for code in nested:
             nested += [each for each in code.co_consts if isinstance(each, CodeType)]
         return any(code is own for code, _, _ in stack for own in nested)
@@ -122,12 +129,11 @@ class Auditor:
     def _judge(self, item: pytest.Item, report: pytest.TestReport) -> None:
         test, ended, has_failed = self._test, self._ended, self._has_failed
         self._test, self._ended, self._has_failed = None, [], False
-        accounts = [account for account in (test, *ended) if account and account.nodes]
-        if not accounts:
+        accounts: list[Account] = [*ended] if test is None else [test, *ended]
+        if not any(any(charges(account)) for account in accounts):
             return
         for account in accounts:
             self._reassign(account, [*self._wide, *ended])
-        accounts = [account for account in (test, *ended) if account and account.nodes]
 
         def is_excused(account: Account) -> bool:
             """Code that raised did not get to its clean-up, and a traceback has its locals."""
@@ -163,7 +169,8 @@ class Auditor:
         """Drop the references to a finished test's values that pytest would keep for longer."""
         if isinstance(item, pytest.Function):
             item.funcargs.clear()
-            if vars(item).pop("_instance", None) is not None:  # `self`; made again if it is needed
+            if item.cls is not None:  # `self`, which pytest makes again if it is asked for
+                vars(item).pop("_instance", None)
                 item.obj = None
         for name in ("last_exc", "last_type", "last_value", "last_traceback"):
             vars(sys).pop(name, None)
@@ -189,6 +196,7 @@ def _finding(item: pytest.Item, account: Account, leaks: list[Entry]) -> Finding
     return Finding(
         test=item.nodeid if scope == "function" else None,
         fixture=fixture.name if fixture else None,
+        place=fixture.place if fixture else "",
         scope=scope,
         text=f"lifeguard: {count(leaks)} from {who}:\n{tree(leaks)}",
         leaks=[record(leak) for leak in leaks],

@@ -1,6 +1,7 @@
 """Gathering the findings of a session, from this process or from pytest-xdist's workers."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -16,6 +17,7 @@ class Finding(TypedDict):
 
     test: str | None  # None for a fixture that is wider than a function
     fixture: str | None
+    place: str  # where the fixture is defined
     scope: str
     text: str
     leaks: list[dict[str, Any]]
@@ -37,21 +39,22 @@ class Summary:
             return
         for finding in json.loads(text):
             # A wide fixture that leaks in the same way each time it is set up is listed once.
-            places = sorted(
-                {json.dumps([leak["where"], leak["kind"]]) for leak in finding["leaks"]}
-            )
-            key = json.dumps([finding["test"], finding["fixture"], finding["scope"], places])
+            ways = sorted({json.dumps([leak["kind"], leak["stack"]]) for leak in finding["leaks"]})
+            key = json.dumps([finding["test"], finding["fixture"], finding["place"], ways])
             self._findings.setdefault(key, finding)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         findings = [finding for _, finding in sorted(self._findings.items())]
-        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        texts = defaultdict(list)
         for finding in findings:
             if finding["test"] is None:
-                if session.exitstatus == pytest.ExitCode.OK:
-                    session.exitstatus = pytest.ExitCode.TESTS_FAILED
-                if terminal is not None:
-                    terminal.stats.setdefault("error", []).append(_as_error(finding))
+                texts[finding["fixture"], finding["place"]].append(finding["text"])
+        if texts and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+        if texts and terminal is not None:
+            errors = [_error(f"fixture {name}", each) for (name, _), each in texts.items()]
+            terminal.stats.setdefault("error", []).extend(errors)
         if self._path is not None:
             records = [
                 {"test": each["test"], "fixture": each["fixture"], "scope": each["scope"], **leak}
@@ -61,7 +64,6 @@ class Summary:
             Path(self._path).write_text(json_document("leaks", records), encoding="utf-8")
 
 
-def _as_error(finding: Finding) -> pytest.TestReport:
+def _error(name: str, texts: list[str]) -> pytest.TestReport:
     """A report for the terminal alone: other plugins would take it for one of a test."""
-    name = f"fixture {finding['fixture']}"
-    return pytest.TestReport(name, (name, None, name), {}, "failed", finding["text"], "teardown")
+    return pytest.TestReport(name, (name, None, name), {}, "failed", "\n\n".join(texts), "teardown")

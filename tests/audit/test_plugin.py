@@ -191,6 +191,27 @@ def test_a_wide_fixture_answers_for_itself(run, scope, closes):
     result.assert_outcomes(passed=4, errors=not closes)
 
 
+def test_a_wide_fixture_is_one_error_however_often_it_is_set_up(run):
+    result = run("""
+    @pytest.fixture(scope="module", params=[1, 2, 3])
+    def model(): keep(make("first"))
+
+    def test_it(model): pass
+
+    class TestOverride:
+        @pytest.fixture(scope="class")
+        @staticmethod
+        def model(): keep(make("second"))
+
+        def test_it(self, model): pass
+    """)
+    assert blamed(result) == ["ERROR fixture model"] * 2
+    assert sorted(line for line in result.outlines if line.startswith("- open")) == [
+        "- open: 'first'",
+        "- open: 'second'",
+    ]
+
+
 def test_what_a_factory_makes_belongs_to_its_fixture(run):
     result = run("""
     @pytest.fixture(scope="module")
