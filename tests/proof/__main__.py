@@ -1,0 +1,122 @@
+"""Runs one kind of check in this process: `python -m tests.proof --help`.
+
+Lifeguard is imported late, since exploring needs it compiled in another way.
+"""
+
+import argparse
+import gc
+import sys
+from functools import partial
+
+from .failure import Failure, in_fork
+
+
+def explore(options):
+    from .exploration import Exploration
+    from .races import RACES
+
+    def explore_one(name):
+        found = Exploration(name, options.preemptions, every_step=options.every_step)
+        return f"{found.schedules} schedules, {len(found.outcomes)} outcomes"
+
+    return {name: partial(explore_one, name) for name in options.names or RACES}
+
+
+def replay(options):
+    from .exploration import replay
+
+    return {options.race: partial(replay, options.race, options.schedule)}
+
+
+def inject(options):
+    from .injection import INTRUDERS, OPERATIONS, at_every_line, then_exit_at_every_line
+
+    def inject_one(name, intruder):
+        lines = then_exit_at_every_line(name) if options.exit else at_every_line(name, intruder)
+        return f"{lines} lines"
+
+    intruders = ["interrupt"] if options.exit else options.intruder or INTRUDERS
+    names = options.names or OPERATIONS
+    return {f"{n} {each}": partial(inject_one, n, each) for n in names for each in intruders}
+
+
+def machine(options):
+    from .machine import run
+
+    shrink = not options.broken
+    return {"machine": lambda: f"{run(options.examples, options.seed, shrink=shrink)} examples"}
+
+
+def soak(options):
+    from .soak import run
+
+    return {"soak": lambda: f"{run(options.seconds, options.seed)} operations"}
+
+
+def leaks(options):
+    from .leaks import EXERCISES, check
+
+    return {name: partial(check, name) for name in options.names or EXERCISES}
+
+
+def _parse():
+    parser = argparse.ArgumentParser("python -m tests.proof")
+    commands = parser.add_subparsers(required=True)
+
+    def command(function, description):
+        sub = commands.add_parser(function.__name__, help=description)
+        sub.add_argument("--break", dest="broken", metavar="RULE", help="one of mutants.py")
+        sub.set_defaults(command=function)
+        return sub.add_argument
+
+    add = command(explore, "try every schedule of the races in races.py")
+    add("names", nargs="*", metavar="RACE")
+    add("--preemptions", type=int, default=2)
+    add("--every-step", action="store_true", help="also where it cannot matter")
+    add = command(replay, "run one schedule, and print each thread's lines")
+    add("race")
+    add("schedule")
+    add = command(inject, "break in on each line of the operations in operations.py")
+    add("names", nargs="*", metavar="OPERATION")
+    add("--intruder", action="append", help="one of injection.py; all by default")
+    add("--exit", action="store_true", help="interrupt, and leave the rest to the exit")
+    add = command(machine, "compare random histories with a model")
+    add("--examples", type=int, default=200)
+    add("--seed", type=int, default=0)
+    add = command(soak, "run random operations on real threads")
+    add("--seconds", type=float, default=60)
+    add("--seed", type=int, default=0)
+    add = command(leaks, "repeat the exercises in leaks.py, and count references")
+    add("names", nargs="*", metavar="EXERCISE")
+    return parser.parse_args()
+
+
+def main():
+    options = _parse()
+    if options.command in (explore, replay):
+        from .watching import import_watched
+
+        import_watched()
+    from .ledger import record_log
+    from .mutants import MUTANTS
+
+    record_log()
+    if options.broken:
+        MUTANTS[options.broken]()
+    checks = options.command(options)
+    gc.collect()
+    gc.freeze()  # later passes are quick
+    if options.command not in (machine, soak):
+        gc.disable()
+    failed = False
+    for name, check in checks.items():
+        try:
+            print(f"ok {name}: {in_fork(check)}")
+        except Failure as failure:
+            failed = True
+            print(f"FAILED {name}: {failure}")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""Trying every schedule of a race, up to a number of preemptions.
+
+Preempting a thread before a step gives the same result as preempting it after that step, unless the
+step conflicts with something that another thread then does. So each turn is first played to its
+end, and then cut ever shorter: each time just before its last step that had a conflict in any run
+of the previous length. `every_step=True` turns this saving off, and a test compares the two.
+"""
+
+import gc
+import linecache
+import os
+import sys
+from itertools import groupby
+
+from .failure import Failure
+from .ledger import LOG, Ledger
+from .races import RACES
+from .scheduler import Run, Turn, format_schedule, parse_schedule
+
+
+def _play(race, run):
+    """Returns the outcome: the order of the race's events."""
+    ledger = Ledger()
+    sys.unraisablehook = lambda event: ledger.require(False, f"ignored: {event.exc_value!r}")
+    script = RACES[race](ledger)
+    run.execute(next(script))
+    if not (run.failure or ledger.violations):
+        next(script, None)
+        ledger.balance()
+    logged = [message for message in LOG if not message.startswith("leaked")]
+    LOG.clear()
+    if failures := [*ledger.violations, *logged, *filter(None, [run.failure])]:
+        command = f"python -m tests.proof replay {race} {format_schedule(run.schedule)}"
+        raise Failure("\n".join([*failures, f"To see it again: {command}"]))
+    return tuple(ledger.events)
+
+
+def replay(race, schedule):
+    """Run one schedule, and print the lines on which each thread took steps."""
+    run = Run(parse_schedule(schedule), trace=True)
+    try:
+        return ", ".join(_play(race, run))
+    finally:
+        for (thread, (path, line)), _ in groupby(run.trace):
+            place = f"{os.path.basename(path)}:{line}"
+            print(thread, f"{place:18}", linecache.getline(path, line).strip(), flush=True)
+
+
+class Exploration:
+    def __init__(self, race, preemptions, *, every_step=False):
+        self.schedules = 0
+        self.outcomes = set()
+        self._race = race
+        self._every_step = every_step
+        run = self._play([Turn(0)])
+        self._search([Turn(0)], preemptions, run)
+        for thread, since in run.played[0].rivals.items():
+            if since == 0:
+                self._search([Turn(thread)], preemptions)
+
+    def _play(self, schedule):
+        if self.schedules % 200 == 0:
+            gc.collect()
+        self.schedules += 1
+        run = Run(schedule)
+        self.outcomes.add(_play(self._race, run))
+        return run
+
+    def _search(self, schedule, budget, run=None):
+        """Try all that can follow once the last turn of `schedule` has begun.
+
+        Returns, for each earlier turn, its last step that had a conflict in any of those runs.
+        """
+        run = run or self._play(schedule)
+        *earlier, last = schedule
+        turn = run.played[len(earlier)]
+        conflicts = [played.last_conflict for played in run.played[: len(schedule)]]
+
+        def follow(*arguments):
+            conflicts[:] = map(max, conflicts, self._search(*arguments))
+
+        for order, (thread, preempts) in enumerate(turn.successors.items()):
+            if budget >= preempts:
+                follow([*schedule, Turn(thread)], budget - preempts, None if order else run)
+
+        steps = turn.steps
+        while budget and (steps := steps - 1 if self._every_step else conflicts[-1]) > 0:
+            conflicts[-1] = -1
+            for thread, since in turn.rivals.items():
+                if since <= steps:
+                    follow([*earlier, Turn(last.thread, steps), Turn(thread)], budget - 1)
+        return conflicts[:-1]

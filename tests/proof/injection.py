@@ -1,0 +1,185 @@
+"""Breaking in on an operation at each of its lines in turn, with Ctrl-C or with the collector.
+
+Nothing may be destroyed twice or early. If the tree was closed, the last lease out must finish the
+job; if not, a later close, a shutdown or the exit must.
+"""
+
+import atexit
+import gc
+import sys
+import traceback
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import lifeguard
+from lifeguard import ClosedError, DestroyError
+
+from .failure import Failure, in_fork, soon
+from .operations import OPERATIONS, Stage, on_another_thread
+
+_PACKAGE = str(Path(lifeguard.__file__).parent)
+
+
+def interrupt(stage):
+    def raise_interrupt():
+        raise KeyboardInterrupt
+
+    return raise_interrupt
+
+
+def _collector(garbage):
+    """A function that drops what a list holds, as part of a cycle, and collects it."""
+
+    def collect():
+        cycle = [*garbage]
+        cycle.append(cycle)
+        garbage.clear()
+        del cycle
+        gc.collect(0)
+
+    return collect
+
+
+def collect_handles(stage):
+    """Collect a child and a share of each open handle."""
+    garbage = []
+    for handle in [handle for handle in stage.handles if not handle.closed]:
+        child = stage.handle(f"{handle.name}'s child", owner=handle, **stage.options)
+        garbage += [child, handle.share()]
+    return _collector(garbage)
+
+
+def collect_leases(stage):
+    """Collect a lease on each open handle, and a generator whose `finally` still needs one."""
+
+    def suspended():
+        with stage.handle("generator's").lease() as resource:
+            try:
+                yield
+            finally:
+                resource.call()
+
+    garbage = [handle.lease(handoff=True) for handle in stage.handles if not handle.closed]
+    garbage.append(suspended())
+    on_another_thread(garbage[-1].__next__)
+    stage.meanwhile.append(garbage.clear)
+    return _collector(garbage)
+
+
+def close_in_finalizer(stage):
+    """Collect an object whose `__del__` closes the tree, as many a binding's does."""
+
+    class Binding:
+        def __del__(self):
+            with suppress(DestroyError):
+                stage.root.close()
+
+    return _collector([Binding()])
+
+
+INTRUDERS = {
+    each.__name__: each for each in (interrupt, collect_handles, collect_leases, close_in_finalizer)
+}
+
+
+class _Tracer:
+    """Calls `intrude` before the given line of lifeguard's, counting from 0."""
+
+    def __init__(self, stage, line, intrude):
+        self.stage = stage
+        self.lines_left = line
+        self.intrude = intrude
+        self.place = None
+
+    def __call__(self, frame, event, argument):
+        code = frame.f_code
+        if not code.co_filename.startswith(_PACKAGE):
+            return None
+        if event == "line":
+            self.lines_left -= 1
+            if self.lines_left == -1:
+                self.place = f"{Path(code.co_filename).name}:{frame.f_lineno} in {code.co_name}"
+                self.intrude()
+            if code.co_name == "sleep" and "ring" in frame.f_locals:
+                self.stage.let_others_run()
+        return self
+
+
+def _by_close(stage):
+    for handle in stage.handles:
+        with suppress(DestroyError):
+            handle.close(timeout=5)
+
+
+def _by_shutdown(stage):
+    abandoned = lifeguard.shutdown().abandoned
+    stage.require(not abandoned, f"shutdown abandoned {abandoned}")
+
+
+def _by_exit(stage):
+    atexit._run_exitfuncs()
+
+
+def _attempt(stage, function, tracer, *, expected, pin_traceback):
+    """Returns whether the function ran to its end."""
+    try:
+        sys.settrace(tracer)
+        function()
+    except expected as error:
+        sys.settrace(None)
+        stage.let_others_run()
+        if lifeguard.ACCELERATED:  # even while the traceback lives
+            stage.require(not any(h.leases for h in stage.handles), "a lease was left behind")
+        if pin_traceback:
+            sys.last_value = error
+        return False
+    finally:
+        sys.settrace(None)
+    return True
+
+
+def _break_in(name, intruder, line, finish):
+    """Returns whether the operation has that many lines."""
+    stage = Stage()
+    sys.unraisablehook = lambda event: stage.require(False, f"ignored: {event.exc_value!r}")
+    script = OPERATIONS[name](stage)
+    function = next(script)
+    tracer = _Tracer(stage, line, intruder(stage))
+    expected = {interrupt: KeyboardInterrupt, close_in_finalizer: ClosedError}.get(intruder, ())
+    at_exit = finish is _by_exit
+    try:
+        if _attempt(stage, function, tracer, expected=expected, pin_traceback=at_exit):
+            stage.require(not (tracer.place and intruder is interrupt), "Ctrl-C was swallowed")
+        stage.let_others_run()
+        with suppress(expected):
+            next(script, None)
+        if intruder is not interrupt:
+            tracer.intrude()  # in case the operation ended first
+        if stage.root.closed and not at_exit:
+            unaided = soon(lambda: stage.root.destroyed)
+            stage.require(unaided, "the last lease out did not finish the job")
+        finish(stage)
+    except Exception:
+        stage.require(False, traceback.format_exc())
+    stage.balance()
+    if stage.violations:
+        where = f"{intruder.__name__} before line {line} of {name} ({tracer.place})"
+        raise Failure(f"{where}: " + "; ".join(stage.violations))
+    return tracer.place is not None
+
+
+def at_every_line(name, intruder):
+    """Break in, then finish by a close and by a shutdown. Returns the number of lines."""
+    for line in count():
+        for finish in (_by_close, _by_shutdown):
+            if not _break_in(name, INTRUDERS[intruder], line, finish):
+                return line
+
+
+def then_exit_at_every_line(name):
+    """Interrupt, then exit as if nothing had caught it. Returns the number of lines."""
+    for line in count():
+        if not in_fork(partial(_break_in, name, interrupt, line, _by_exit)):
+            return line

@@ -1,0 +1,284 @@
+"""The operations that Ctrl-C and the collector break in on.
+
+Each makes its handles, yields the function to break in on, and may then check something more.
+"""
+
+import threading
+from contextlib import suppress
+from functools import partial
+
+import lifeguard
+from lifeguard import BusyError, ClosedError, DestroyError
+
+from .ledger import Ledger, Resource
+
+OPERATIONS = {}
+
+
+def operation(function):
+    OPERATIONS[function.__name__] = function
+    return function
+
+
+class Stage(Ledger):
+    """A tree of handles, and other threads that act when this one is about to wait for them."""
+
+    def __init__(self):
+        super().__init__()
+        self.meanwhile = []
+        self.root = self.handle("root")
+        self.options = {}
+        self.handles = [self.root]
+
+    def add(self, name, **options):
+        self.handles.append(self.handle(name, **{"owner": self.root, **options}))
+        return self.handles[-1]
+
+    def tree(self):
+        need = self.add("need")
+        self.add("user", needs=[need])
+
+    def locked(self, name):
+        self.options.setdefault("lock", lifeguard.Lock())
+        return self.add(name, **self.options)
+
+    def call_elsewhere(self, handle, **options):
+        """Begin a call that another thread will end."""
+        lease = handle.lease(handoff=True, **options)
+        self.meanwhile.append(partial(_finish, lease))
+        return lease
+
+    def let_others_run(self):
+        while self.meanwhile:
+            on_another_thread(self.meanwhile.pop(0))
+
+
+def on_another_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+
+def _finish(lease):
+    with lease as resource:
+        resource.call()
+
+
+def _call(handle, **options):
+    with handle.lease(**options) as resource:
+        resource.call()
+
+
+@operation
+def lease(stage):
+    yield partial(_call, stage.add("a"))
+
+
+@operation
+def cancelled_lease(stage):
+    a = stage.add("a")
+
+    def cancelled_call():
+        with a.lease(on_cancel=stage["a"].interrupt):
+            a.cancel()
+
+    yield cancelled_call
+
+
+@operation
+def locked_lease(stage):
+    yield partial(_call, stage.locked("a"))
+
+
+@operation
+def lease_that_waits_for_the_lock(stage):
+    a, b = stage.locked("a"), stage.locked("b")
+    on_another_thread(lambda: stage.meanwhile.append(b.lease().release))
+    yield partial(_call, a)
+
+
+@operation
+def refused_lease(stage):
+    a = stage.add("a")
+    a.close()
+
+    def refused():
+        with suppress(ClosedError):
+            _call(a)
+            stage.require(False, "a lease got in after close")
+
+    yield refused
+
+
+@operation
+def branch(stage):
+    a = stage.add("a")
+
+    def branched_call():
+        with (trunk := a.lease()), trunk.branch() as resource:
+            resource.call()
+
+    yield branched_call
+
+
+@operation
+def guarded_call(stage):
+    function = lifeguard.guarded(lambda a, b: a.call() or b.call())
+    yield partial(function, stage.add("a"), stage.locked("b"))
+
+
+@operation
+def last_lease_out(stage):
+    stage.tree()
+    a = stage.handles[-1]
+
+    def call_that_outlasts_close():
+        with a.lease() as resource:
+            on_another_thread(partial(stage.root.close, wait=False))
+            resource.call()
+
+    yield call_that_outlasts_close
+
+
+@operation
+def close(stage):
+    stage.tree()
+    yield stage.root.close
+
+
+@operation
+def close_that_waits(stage):
+    a = stage.add("a", cancel=Resource.interrupt)
+    stage.call_elsewhere(a, on_cancel=stage["a"].interrupt)
+    yield stage.root.close
+
+
+@operation
+def close_without_waiting(stage):
+    stage.call_elsewhere(stage.add("a"))
+    yield partial(stage.root.close, wait=False)
+
+
+@operation
+def close_that_times_out(stage):
+    stage.call_elsewhere(stage.add("a"))
+
+    def impatient_close():
+        with suppress(BusyError):
+            stage.root.close(timeout=0)
+
+    yield impatient_close
+
+
+@operation
+def close_under_its_own_lease(stage):
+    a = stage.add("a")
+
+    def call_that_closes():
+        with a.lease() as resource:
+            stage.root.close()
+            resource.call()
+
+    yield call_that_closes
+
+
+@operation
+def close_with_a_lock(stage):
+    stage.locked("a")
+    yield stage.root.close
+
+
+@operation
+def close_with_a_status(stage):
+    kind = lifeguard.StatusKind(partial(stage.resource, "status"), Resource.destroy, Resource.call)
+    stage.add("a", status=kind)
+    yield stage.root.close
+
+
+@operation
+def close_with_a_failing_destructor(stage):
+    def fail(resource):
+        resource.destroy()
+        raise OSError("cannot flush")
+
+    resource = stage.resource("a", [stage["root"]])
+    stage.handles.append(lifeguard.Handle(resource, fail, owner=stage.root))
+
+    def failing_close():
+        with suppress(DestroyError):
+            stage.root.close()
+
+    yield failing_close
+
+
+@operation
+def close_of_the_last_share(stage):
+    with stage.add("a") as a:
+        stage.handles.append(a.share())
+    yield stage.handles[-1].close
+
+
+@operation
+def close_of_a_scope(stage):
+    scope = lifeguard.Scope(owner=stage.root)
+    stage.handle("a", owner=scope)
+    yield scope.close
+
+
+@operation
+def share(stage):
+    a = stage.add("a")
+    yield lambda: stage.handles.append(a.share(owner=stage.root))
+
+
+@operation
+def child(stage):
+    def make():
+        stage.handles.append(lifeguard.Handle(a, Resource.destroy, owner=stage.root, needs=[need]))
+        a.is_optional = False
+
+    need = stage.add("need")
+    a = stage.resource("a", [stage["root"], stage["need"]])
+    a.is_optional = True  # an early interrupt leaves the value with the caller
+    yield make
+
+
+@operation
+def detach(stage):
+    a = stage.add("a")
+    stage["a"].is_optional = True
+
+    def give_away():
+        with suppress(BusyError):
+            resource = a.detach()
+            resource.depends_on = []  # C's business from here on
+            resource.destroy()
+
+    yield give_away
+
+
+@operation
+def swap(stage):
+    slot = lifeguard.Slot(stage.add("old"))
+    yield partial(slot.swap, stage.add("new"))
+    _call(slot)
+
+
+@operation
+def shutdown(stage):
+    stage.tree()
+    stage.add("other", owner=None)
+    yield lifeguard.shutdown
+
+
+@operation
+def shutdown_that_waits(stage):
+    stage.call_elsewhere(stage.add("a", cancel=Resource.interrupt))
+    yield lifeguard.shutdown
+
+
+@operation
+def shutdown_that_times_out(stage):
+    stage.call_elsewhere(stage.add("a"))
+    stage.add("other", owner=None)
+    yield partial(lifeguard.shutdown, timeout=0)

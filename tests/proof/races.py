@@ -1,0 +1,427 @@
+"""The races that the scheduler explores.
+
+Each makes its handles, yields the functions to run at once, and then checks or tidies what is left.
+The ledger checks the rest: every resource is destroyed exactly once, and never early.
+"""
+
+import gc
+from contextlib import suppress
+from functools import partial
+
+import lifeguard
+from lifeguard import BusyError, ClosedError
+
+from .ledger import Resource
+from .scheduler import HEAP, Bell, step
+
+RACES = {}
+
+
+def race(function):
+    RACES[function.__name__] = function
+    return function
+
+
+def call(ledger, handle, **options):
+    """Lease and call, unless refused."""
+    was_closed = handle.closed
+    with suppress(ClosedError), handle.lease(**options) as resource:
+        ledger.require(not was_closed, f"a lease got into {handle.name} after close began")
+        resource.call()
+        ledger.events.append(f"(call on {handle.name})")
+
+
+def finish(lease):
+    """Make the call that a lease was taken for."""
+    with lease as resource:
+        resource.call()
+
+
+def close(ledger, handle, *then_destroyed, **options):
+    handle.close(**options)
+    ledger.require_destroyed(*then_destroyed)
+
+
+def collect(garbage):
+    """Drop what a list holds, as part of a cycle."""
+    garbage.append([*garbage])
+    garbage[-1].append(garbage[-1])
+    step(HEAP, None, True)
+    garbage.clear()
+    gc.collect(0)
+
+
+class OnCancel:
+    """An `on_cancel` that must run at most once, and not after `end()`."""
+
+    def __init__(self, resource):
+        self.resource = resource
+        self.runs = []
+        self.ends = []
+
+    def __call__(self):
+        ledger = self.resource.ledger
+        ledger.require(not self.runs, "on_cancel ran twice")
+        self.runs.append(None)
+        self.resource.interrupt()
+        ledger.require(not self.ends, "on_cancel ran after its lease had ended")
+        ledger.events.append("(on_cancel)")
+
+    def end(self):
+        self.ends.append(None)
+
+
+@race
+def lease_against_close(ledger):
+    a = ledger.handle("a")
+    yield partial(call, ledger, a), partial(close, ledger, a, "a")
+
+
+@race
+def lease_against_close_without_waiting(ledger):
+    a = ledger.handle("a")
+    yield partial(call, ledger, a), partial(a.close, wait=False)
+
+
+@race
+def lease_against_owners_close(ledger):
+    owner = ledger.handle("owner")
+    child = ledger.handle("child", owner=owner)
+    yield partial(call, ledger, child), partial(close, ledger, owner, "child", "owner")
+
+
+@race
+def release_against_timeout(ledger):
+    a = ledger.handle("a")
+
+    def close_in_time():
+        with suppress(BusyError):
+            close(ledger, a, "a", timeout=1)
+
+    yield partial(finish, a.lease(handoff=True)), close_in_time
+
+
+@race
+def two_last_leases(ledger):
+    owner = ledger.handle("owner")
+    leases = [ledger.handle(name, owner=owner).lease(handoff=True) for name in "ab"]
+    owner.close(wait=False)
+    yield [partial(finish, lease) for lease in leases]
+    ledger.require(ledger.events == ["b", "a", "owner"], "not newest first")
+
+
+@race
+def two_closers(ledger):
+    a = ledger.handle("a")
+    yield [partial(close, ledger, a, "a")] * 2
+
+
+@race
+def two_closers_of_a_tree(ledger):
+    owner = ledger.handle("owner")
+    child = ledger.handle("child", owner=owner)
+    yield partial(close, ledger, owner, "child", "owner"), partial(close, ledger, child, "child")
+
+
+@race
+def two_closers_and_a_call(ledger):
+    a = ledger.handle("a")
+    yield (
+        partial(finish, a.lease(handoff=True)),
+        *[partial(close, ledger, a, "a", cancel=False)] * 2,
+    )
+
+
+@race
+def dependant_against_its_needs_close(ledger):
+    need = ledger.handle("need")
+    user = ledger.handle("user", needs=[need])
+    yield need.close, partial(close, ledger, user, "user")
+
+
+@race
+def child_against_owners_close(ledger):
+    owner, made = ledger.handle("owner"), []
+
+    def make():
+        was_closed = owner.closed
+        try:
+            made.append(ledger.handle("child", owner=owner))
+        except ClosedError:
+            ledger["child"].is_optional = True  # leaked, if its owner's destructor had begun
+        else:
+            ledger.require(not was_closed, "a child got in after close began")
+
+    yield make, partial(close, ledger, owner, "owner")
+    ledger.require(all(child.destroyed for child in made), "close missed a child")
+
+
+@race
+def child_under_a_lease_against_close(ledger):
+    owner, made = ledger.handle("owner"), []
+    lease = owner.lease(handoff=True)
+
+    def make():
+        with lease, suppress(ClosedError):
+            made.append(ledger.handle("child", owner=owner))
+
+    yield make, partial(close, ledger, owner, "child", "owner", cancel=False)
+
+
+@race
+def share_against_last_close(ledger):
+    a, shares = ledger.handle("a"), []
+
+    def share():
+        was_closed = a.closed
+        with suppress(ClosedError):
+            shares.append(a.share())
+            ledger.require(not was_closed, "a share got in after close began")
+
+    yield share, a.close
+    for each in shares:
+        finish(each.lease())
+        each.close()
+
+
+@race
+def share_of_a_share_against_last_close(ledger):
+    with ledger.handle("a") as a:
+        last, shares = a.share(), []
+
+    def share():
+        with suppress(ClosedError):
+            shares.append(last.share())
+
+    yield share, last.close
+    for each in shares:
+        finish(each.lease())
+        each.close()
+
+
+@race
+def last_two_shares(ledger):
+    with ledger.handle("a") as a:
+        shares = [a.share(), a.share()]
+    yield [share.close for share in shares]
+
+
+@race
+def cancel_hook_against_destructor(ledger):
+    a = ledger.handle("a", cancel=Resource.interrupt)
+    yield partial(finish, a.lease(handoff=True)), partial(a.close, wait=False)
+
+
+@race
+def cancel_hook_against_waiting_close(ledger):
+    """The hook is lost unless it comes during the call, as SQLite's is."""
+    listening = []
+
+    def interrupt(resource):
+        resource.interrupt()
+        for bell in listening[:]:
+            bell.put()
+
+    a = ledger.handle("a", cancel=interrupt)
+
+    def endless_call():
+        with suppress(ClosedError), a.lease() as resource, resource.in_call():
+            listening.append(bell := Bell())
+            bell.get()
+
+    yield endless_call, partial(close, ledger, a, "a")
+
+
+@race
+def on_cancel_against_release(ledger):
+    a, on_cancel = ledger.handle("a"), OnCancel(ledger["a"])
+    lease = a.lease(on_cancel=on_cancel, handoff=True)
+
+    def release():
+        lease.release()
+        on_cancel.end()
+
+    yield release, a.cancel
+    a.close()
+
+
+@race
+def on_cancel_against_close(ledger):
+    a, on_cancel = ledger.handle("a"), OnCancel(ledger["a"])
+
+    def cancellable_call():
+        call(ledger, a, on_cancel=on_cancel)
+        on_cancel.end()
+
+    yield cancellable_call, partial(close, ledger, a, "a")
+
+
+@race
+def two_releases_against_on_cancel(ledger):
+    a, on_cancel = ledger.handle("a"), OnCancel(ledger["a"])
+    lease = a.lease(on_cancel=on_cancel, handoff=True)
+
+    def release():
+        lease.release()
+        on_cancel.end()
+
+    yield release, release, lease.cancel
+    a.close()
+
+
+@race
+def branch_against_close(ledger):
+    """Close must cancel the branch, which outlives its trunk and ends in no other way."""
+    a = ledger.handle("a")
+    trunk, cancelled = a.lease(handoff=True), Bell()
+
+    def branch():
+        with trunk:
+            lease = trunk.branch(on_cancel=cancelled.put)
+        with lease as resource, resource.in_call():
+            cancelled.get()
+
+    yield branch, partial(close, ledger, a, "a")
+
+
+@race
+def branch_against_last_release(ledger):
+    a = ledger.handle("a")
+    trunk = a.lease(handoff=True)
+    a.close(cancel=False, wait=False)
+
+    def branch():
+        with suppress(ClosedError):
+            finish(trunk.branch())
+
+    yield branch, trunk.release
+
+
+@race
+def collection_against_close(ledger):
+    owner = ledger.handle("owner")
+    garbage = [ledger.handle("child", owner=owner)]
+    yield partial(collect, garbage), partial(close, ledger, owner, "child", "owner")
+
+
+@race
+def collected_lease_against_close(ledger):
+    a = ledger.handle("a")
+    garbage = [a.lease(handoff=True)]
+    yield partial(collect, garbage), partial(close, ledger, a, "a")
+
+
+@race
+def collection_against_locked_call(ledger):
+    lock = lifeguard.Lock()
+    a, garbage = ledger.handle("a", lock=lock), [ledger.handle("b", lock=lock)]
+    yield partial(collect, garbage), partial(call, ledger, a)
+    ledger.require_destroyed("b")
+    a.close()
+
+
+@race
+def swap_against_lease(ledger):
+    slot, new = lifeguard.Slot(ledger.handle("old")), ledger.handle("new")
+    yield lambda: finish(slot.lease()), partial(slot.swap, new)
+    ledger.require_destroyed("old")
+    slot.close()
+
+
+@race
+def swap_against_close(ledger):
+    slot, new = lifeguard.Slot(ledger.handle("old")), ledger.handle("new")
+
+    def swap():
+        try:
+            slot.swap(new)
+        except ClosedError:
+            ledger.require(not new.closed, "a failed swap closed the new version")
+            new.close()
+
+    yield swap, partial(close, ledger, slot, "old")
+
+
+@race
+def two_swaps(ledger):
+    slot = lifeguard.Slot(ledger.handle("old"))
+    yield [partial(slot.swap, ledger.handle(name)) for name in "ab"]
+    ledger.require(len(ledger.events) == 2, "two versions are still open")
+    slot.close()
+
+
+@race
+def two_calls_under_one_lock(ledger):
+    lock = lifeguard.Lock()
+    handles = [ledger.handle(name, lock=lock) for name in "ab"]
+    yield [partial(call, ledger, handle) for handle in handles]
+    for handle in handles:
+        handle.close()
+
+
+@race
+def destructor_against_locked_call(ledger):
+    lock = lifeguard.Lock()
+    a, b = (ledger.handle(name, lock=lock) for name in "ab")
+    yield partial(call, ledger, a), partial(close, ledger, b, "b")
+    a.close()
+
+
+@race
+def locked_lease_against_close(ledger):
+    a = ledger.handle("a", lock=lifeguard.Lock())
+    yield partial(call, ledger, a), partial(close, ledger, a, "a")
+
+
+@race
+def detach_against_lease(ledger):
+    a = ledger.handle("a")
+
+    def detach():
+        with suppress(BusyError):
+            a.detach().destroy()  # as C would
+
+    yield partial(call, ledger, a), detach
+    ledger.require(a.closed == bool(ledger["a"].frees), "a failed detach changed something")
+    a.close()
+
+
+@race
+def detach_against_close(ledger):
+    a = ledger.handle("a")
+
+    def detach():
+        with suppress(BusyError, ClosedError):
+            a.detach().destroy()
+
+    yield detach, a.close
+
+
+@race
+def detach_against_share(ledger):
+    a, shares = ledger.handle("a"), []
+
+    def detach():
+        with suppress(BusyError):
+            a.detach().destroy()
+
+    def share():
+        with suppress(ClosedError):
+            shares.append(a.share())
+
+    yield detach, share
+    for each in shares:
+        finish(each.lease())
+        each.close()
+    a.close()
+
+
+@race
+def lease_against_shutdown(ledger):
+    a = ledger.handle("a")
+
+    def shut_down():
+        report = lifeguard.shutdown(timeout=None)
+        ledger.require((report.destroyed, report.abandoned) == (["a"], []), f"wrong: {report}")
+
+    yield partial(call, ledger, a), shut_down

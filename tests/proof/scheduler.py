@@ -1,0 +1,254 @@
+"""Running real threads one at a time, in an order that a schedule dictates.
+
+A schedule is a list of turns. `Turn(1, 20)` lets thread 1 take 20 steps and then preempts it;
+`Turn(1)` lets it go on until it sleeps or ends. Time is virtual: it passes only when a sleeper's
+timeout is chosen to expire.
+"""
+
+import _thread
+import math
+import sys
+import traceback
+import weakref
+from queue import Empty
+from typing import NamedTuple
+
+MOST_STEPS = 20_000
+
+
+class Turn(NamedTuple):
+    thread: int
+    steps: int | None = None
+
+
+def format_schedule(turns):
+    return ",".join(
+        str(thread) if steps is None else f"{thread}:{steps}" for thread, steps in turns
+    )
+
+
+def parse_schedule(text):
+    return [Turn(*map(int, turn.split(":"))) for turn in text.split(",")]
+
+
+class _Place:
+    """Something shared that is no Python object."""
+
+
+HEAP, _CLOCK = _Place(), _Place()
+
+
+class _Thread:
+    def __init__(self, number):
+        self.number = number
+        self.baton = _thread.allocate_lock()
+        self.baton.acquire()
+        self.ident = None
+        self.bell = None  # what it sleeps on
+        self.alarm = math.inf
+        self.ended = False
+
+    @property
+    def is_awake(self):
+        return not self.ended and (self.bell is None or self.bell.rung)
+
+
+class Played:
+    """What happened in one turn."""
+
+    def __init__(self, thread):
+        self.thread = thread
+        self.steps = 0
+        self.last_conflict = -1  # its last step that conflicts with a later one of another thread
+        self.successors = {}  # once it has ended by itself: who may follow, and if that preempts
+        self.rivals = {}  # the other threads that could run, and from which step on
+
+
+class Run:
+    """One execution of some functions, each on its own thread."""
+
+    current = None
+
+    def __init__(self, schedule, *, trace=False):
+        self.schedule = schedule
+        self.played = []
+        self.failure = None
+        self.trace = [] if trace else None
+        self.clock = 0.0
+        self._threads = []
+        self._running = self._turn = self._limit = None
+        self._total = 0
+        self._objects = {}
+        self._over = _thread.allocate_lock()
+        self._over.acquire()
+
+    def execute(self, functions):
+        """After a failure, threads stay frozen where they were: the process is of no more use."""
+        for function in functions:
+            self.spawn(function)
+        Run.current = self
+        self._pass_on(self._choices())
+        self._over.acquire()
+        Run.current = None
+        self._objects.clear()
+
+    def spawn(self, function):
+        thread = _Thread(len(self._threads))
+        self._threads.append(thread)
+        self._note_rivals()
+
+        def main():
+            nonlocal function
+            thread.ident = _thread.get_ident()
+            thread.baton.acquire()
+            try:
+                function()
+            except BaseException:
+                self._fail(f"thread {thread.number} raised\n{traceback.format_exc()}")
+            function = None
+            self.step(HEAP, None, True)  # what it referred to may be gone
+            thread.ended = True
+            self._end_turn()
+
+        _thread.start_new_thread(main, ())
+
+    def step(self, obj, name, writes):
+        me = self._running
+        assert me.ident == _thread.get_ident(), "a thread is running out of turn"
+        if self._turn.steps == self._limit:
+            self._pass_on(self._choices())
+            me.baton.acquire()
+        self._total += 1
+        if self._total > MOST_STEPS:
+            self._fail("the threads never finish")
+        if self.trace is not None:
+            self.trace.append((self._running.number, _where()))
+        self._record(obj, name, writes)
+        self._turn.steps += 1
+
+    def sleep(self, bell, seconds):
+        me = self._running
+        self.step(bell, None, False)
+        if not bell.rung:
+            me.bell, me.alarm = bell, self.clock + seconds
+            self._end_turn()
+            me.baton.acquire()
+            me.bell = None
+            if not bell.rung:
+                self.step(_CLOCK, None, True)
+                self.clock = max(self.clock, me.alarm)
+            self.step(bell, None, False)
+
+    def ring(self, bell):
+        self.step(bell, None, True)
+        bell.rung = True
+        self._note_rivals()
+
+    def _record(self, obj, name, writes):
+        # An object is held weakly if it can be, since its end may be part of the race.
+        entry = self._objects.get(id(obj))
+        if entry is None or entry[0]() is not obj:
+            is_weak = type(obj).__weakrefoffset__
+            entry = self._objects[id(obj)] = (weakref.ref(obj) if is_weak else lambda: obj), {}
+        turn = self._turn
+        accesses = entry[1].setdefault(name, {})
+        for (earlier, wrote), index in accesses.items():
+            if (
+                (writes or wrote)
+                and earlier.thread != turn.thread
+                and index > earlier.last_conflict
+            ):
+                earlier.last_conflict = index
+        accesses[turn, writes] = turn.steps
+
+    def _choices(self):
+        """Who can run now, and whether that takes a preemption, as an early timeout does."""
+        awake = [thread.number for thread in self._threads if thread.is_awake]
+        timed = [t for t in self._threads if t.bell and not t.is_awake and t.alarm < math.inf]
+        choices = dict.fromkeys(awake, False)
+        for thread in sorted(timed, key=lambda thread: thread.alarm):
+            choices[thread.number] = bool(choices)
+        return choices
+
+    def _note_rivals(self):
+        if self._turn is not None:
+            for number in self._choices():
+                if number != self._turn.thread:
+                    self._turn.rivals.setdefault(number, self._turn.steps)
+
+    def _end_turn(self):
+        self._turn.successors = choices = self._choices()
+        if choices:
+            self._pass_on(choices)
+        elif asleep := [thread for thread in self._threads if not thread.ended]:
+            frames = sys._current_frames()
+            stacks = [
+                f"thread {thread.number} sleeps at\n"
+                + "".join(traceback.format_stack(frames[thread.ident]))
+                for thread in asleep
+            ]
+            self._fail("deadlock\n" + "".join(stacks))
+        else:
+            self._over.release()
+
+    def _pass_on(self, choices):
+        index = len(self.played)
+        is_dictated = index < len(self.schedule)
+        number, self._limit = self.schedule[index] if is_dictated else Turn(next(iter(choices)))
+        if number not in choices:
+            self._fail(f"the schedule does not fit: thread {number} cannot run in turn {index}")
+        self._running, self._turn = self._threads[number], Played(number)
+        self.played.append(self._turn)
+        self._note_rivals()
+        self._running.baton.release()
+
+    def _fail(self, failure):
+        self.failure = failure
+        self._over.release()
+        if self._running is not None:
+            self._over = _thread.allocate_lock()
+            self._over.acquire()
+            self._over.acquire()
+
+
+def _where():
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals["__name__"].endswith((".scheduler", ".watching")):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+def step(obj, name, writes):
+    """Called before each access to `obj`, or to its attribute `name`."""
+    if Run.current is not None:
+        Run.current.step(obj, name, writes)
+
+
+def spawn(function):
+    Run.current.spawn(function)
+    return True
+
+
+def now():
+    step(_CLOCK, None, False)
+    return Run.current.clock if Run.current else 0.0
+
+
+def pause(seconds):
+    Run.current.sleep(Bell(), seconds)
+
+
+class Bell:
+    """Stands in for a SimpleQueue that one thread sleeps on."""
+
+    rung = False
+
+    def put(self, item=None):
+        if Run.current is not None:
+            Run.current.ring(self)
+
+    def get(self, timeout=math.inf):
+        assert Run.current is not None, "sleeping with no thread left that could wake this one"
+        Run.current.sleep(self, timeout)
+        if not self.rung:
+            raise Empty
