@@ -99,7 +99,7 @@ def run(
                 None,
                 status,
             )
-        arrays = (copy_out(api, tensor) for tensor in results)
+        arrays = (copy_out(api, tensor) for tensor in places[len(inputs) :])
         return [None if each.dtype is None else next(arrays) for each in fetches]
 
 

@@ -29,7 +29,7 @@ class Session:
     __module__ = "lifeguard.tf"
 
     _api: Api
-    _graph: int  # valid under a lease on _handle
+    _graph_pointer: int  # valid under a lease on _handle
     _handle: lifeguard.Handle[int]
     _inputs: dict[str, str] | None  # a signature's keys, and the tensors that they stand for
     _outputs: dict[str, str] | None
@@ -109,7 +109,7 @@ class Session:
             status=api.status,
             destroy_on="off-loop",
         )
-        self._api, self._graph, self._endpoints = api, graph, {}
+        self._api, self._graph_pointer, self._endpoints = api, graph, {}
         self._inputs = self._outputs = None
         return self
 
@@ -180,7 +180,9 @@ class Session:
             raise ValueError(f"the signature has no {side} {name!r}; it has {list(keys)}")
         if keys is not None and not keys[name]:
             raise TypeError(f"{side} {name!r} is a sparse or ragged tensor, which numpy lacks")
-        found = _graph.find(self._api, self._graph, name if keys is None else keys[name], name)
+        found = _graph.find(
+            self._api, self._graph_pointer, name if keys is None else keys[name], name
+        )
         self._endpoints[side, name] = found
         return found
 

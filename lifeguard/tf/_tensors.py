@@ -71,7 +71,7 @@ def _encode(name: str, item: object) -> bytes:
     raise TypeError(f"input {name!r} holds a {type(item).__name__}; expected str or bytes")
 
 
-def copy_out(api: Api, tensor: int) -> Array:
+def copy_out(api: Api, tensor: c_void_p) -> Array:
     """Copy a tensor into memory of numpy's. Strings are bytes, as in TensorFlow."""
     number = api.TF_TensorType(tensor)
     shape = [api.TF_Dim(tensor, axis) for axis in range(api.TF_NumDims(tensor))]

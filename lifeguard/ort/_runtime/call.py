@@ -26,7 +26,7 @@ def run(
         api.Run(
             session, options, _texts(feed), values, len(feed), _texts(names), len(names), outputs
         )
-        return [copy_out(api, value) for value in outputs]
+        return [copy_out(api, value) for value in places[len(feed) :]]
 
 
 def _texts(names: Iterable[str]) -> object:

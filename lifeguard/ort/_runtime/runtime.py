@@ -61,17 +61,17 @@ class Runtime:
         with contextlib.ExitStack() as undo:
             undo.callback(self._library.close)
             get_base = self._library.function("OrtGetApiBase", c_void_p, [])
-            needs: list[Handle[Any]] = [self._library]
+            pools: list[ThreadPool] = []
             if unload:
                 self._callers = ThreadPool(_CALLERS, name="ort-caller", owner=self._library)
                 self._destroy_on = ThreadPool(1, name="ort-destructor", owner=self._library)
-                needs.append(self._callers)
+                pools = [self._callers, self._destroy_on]
             self._handle = Handle(
                 Env(),
-                functools.partial(_tear_down, self._library, self._callers),
+                functools.partial(_tear_down, self._library, pools),
                 name="ort.Runtime",
                 owner=owner,
-                needs=needs,
+                needs=[self._library, *pools],
                 destroy_on=self._destroy_on,
             )
             undo.callback(self._handle.close)
@@ -175,13 +175,13 @@ class Runtime:
         await self.aclose()
 
 
-def _tear_down(library: Library, callers: ThreadPool | None, env: Env) -> None:
+def _tear_down(library: Library, pools: list[ThreadPool], env: Env) -> None:
     """The Env's destructor. It needs what it closes, so that goes when it has returned."""
     env.release()
-    library.close(wait=False)
-    if callers is not None:
+    for pool in pools:
         with contextlib.suppress(BusyError):
-            callers.close(timeout=_CALLBACK_GRACE)
+            pool.close(timeout=_CALLBACK_GRACE)
+    library.close(wait=False)
 
 
 def _source(model: object) -> str | bytes:

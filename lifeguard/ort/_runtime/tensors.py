@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from ctypes import c_int, c_int64, c_size_t
+from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ def _encode(name: str, item: object) -> bytes:
     raise TypeError(f"input {name!r} holds a {type(item).__name__}; expected str or bytes")
 
 
-def create_value(api: Api, array: Array, out: "ctypes.c_void_p") -> None:
+def create_value(api: Api, array: Array, out: c_void_p) -> None:
     """Store in `out` a tensor of a packed array. Numbers are borrowed: keep `array` meanwhile."""
     element = ELEMENTS[array.dtype]
     shape = (c_int64 * array.ndim)(*array.shape)
@@ -82,7 +82,7 @@ def dimensions(api: Api, info: int) -> list[int]:
     return list(shape)
 
 
-def copy_out(api: Api, value: int) -> Array:
+def copy_out(api: Api, value: c_void_p) -> Array:
     """Copy a tensor into memory of numpy's, which outlives the session and the library."""
     info = result_of(api.GetTensorTypeAndShape, value)
     try:

@@ -1,0 +1,30 @@
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.children import ROOT
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # TensorFlow's own notices would fill stderr
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Where models.py has written its models."""
+    if importlib.util.find_spec("tensorflow") is None:
+        pytest.skip("needs the tf extra")
+    folder = tmp_path_factory.mktemp("tf")
+    subprocess.run([sys.executable, "-m", "tests.tf.models", folder], cwd=ROOT, check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def graph_path(folder):
+    return folder / "graph.pb"
+
+
+@pytest.fixture(scope="session")
+def saved_model(folder):
+    return folder / "saved modèl"
