@@ -1053,11 +1053,17 @@ PyInit__c(void)
         !(handoff_name = PyUnicode_InternFromString("handoff"))) {
         return NULL;
     }
-    if (PyType_Ready(&MethodType) < 0 ||
-        !(LeaseType.tp_dict = Py_BuildValue("{sNsN}", "__enter__", method_new(NULL, 0), "__exit__",
-                                            method_new(NULL, 1)))) {
+    if (PyType_Ready(&MethodType) < 0 || PyType_Ready(&LeaseType) < 0) {
         return NULL;
     }
+    PyObject *methods =
+        Py_BuildValue("{sNsN}", "__enter__", method_new(NULL, 0), "__exit__", method_new(NULL, 1));
+    int status = methods ? PyDict_Update(LeaseType.tp_dict, methods) : -1;
+    Py_XDECREF(methods);
+    if (status < 0) {
+        return NULL;
+    }
+    PyType_Modified(&LeaseType);
 
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&GateType, &LeaseType, &EntranceType, &GuardType};
