@@ -8,6 +8,7 @@
 
 import time
 from collections.abc import Sequence
+from math import inf
 from operator import attrgetter
 
 from .._errors import BusyError, DestroyError
@@ -15,10 +16,11 @@ from .aside import run_aside
 from .busy import describe_holders
 from .cancel import Canceller
 from .collector import in_collector
+from .log import log
 from .node import Node, owned
 from .parking import sleep
 from .state import process
-from .sweep import Sweep, awaited, by_age, log_failure, settle
+from .sweep import Obstacle, Sweep, awaited, by_age, settle
 
 _is_busy = attrgetter("busy")
 
@@ -44,7 +46,7 @@ def mark(roots: Sequence[Node]) -> list[Node]:
 
 
 def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> None:
-    sweep = None
+    sweep = holders = None
     try:
         nodes = mark(roots)
         busy = list(filter(_is_busy, nodes))
@@ -54,43 +56,54 @@ def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> No
             if canceller is not None:
                 canceller.repeat_in_background()
             return
-        sweep = Sweep(nodes, time.monotonic() + timeout)
+        deadline = time.monotonic() + timeout
+        sweep = Sweep(nodes, deadline)
         awaited[sweep] = None
-        if not (sweep.shortcut() or _wait(sweep, canceller, roots[0], timeout)):
+        if sweep.shortcut() or (obstacle := _wait(sweep, canceller, deadline)) is None:
+            del awaited[sweep]
+        else:
+            if time.monotonic() >= deadline and not obstacle.is_mine():
+                holders = describe_holders(sweep.nodes + sweep.reached)
             hand_over(sweep, roots, cancel)
-            return
-        del awaited[sweep]
     except BaseException:
         hand_over(sweep, roots, cancel)
         raise
+    if sweep.interrupt is not None:
+        sweep.log_errors()
+        sweep.raise_interrupt()
+    if holders is not None:
+        raise BusyError(
+            f"{roots[0].name!r} is still busy after {timeout:g} s. It is closed, and will be "
+            f"destroyed when that ends.{holders}"
+        )
     if sweep.errors:
         failures = "; ".join(f"{node.name!r}: {error!r}" for node, error in sweep.errors)
         errors = [error for _, error in sweep.errors]
         raise DestroyError(f"failed to destroy {failures}", errors) from errors[0]
 
 
+def close_logging_errors(node: Node) -> None:
+    """Close for a caller that has an outcome of its own to report."""
+    try:
+        close([node], cancel=False, wait=True, timeout=inf)
+    except DestroyError as failure:
+        for error in failure.errors:
+            log(f"a destructor failed on closing {node.name!r}", error)
+
+
 def _is_leased_here(nodes: list[Node]) -> bool:
     return any(mine for node in nodes for _, _, mine, _, _ in node.holders())
 
 
-def _wait(sweep: Sweep, canceller: Canceller | None, root: Node, timeout: float) -> bool:
-    """See a sweep through. False if that would mean waiting for this very thread."""
+def _wait(sweep: Sweep, canceller: Canceller | None, deadline: float) -> Obstacle | None:
+    """See a sweep through, or return the obstacle at which this thread has to stop."""
     for obstacle in sweep.steps():
-        sweep.raise_interrupt()
-        if obstacle.is_mine():
-            return False
-        assert sweep.deadline is not None
-        left = sweep.deadline - time.monotonic()
-        if left <= 0 and obstacle.remains():
-            raise BusyError(
-                f"{root.name!r} is still busy after {timeout:g} s. It is closed, and will be "
-                f"destroyed when that ends.{describe_holders(sweep.nodes + sweep.reached)}"
-            )
+        left = deadline - time.monotonic()
+        if sweep.interrupt or obstacle.is_mine() or (left <= 0 and obstacle.remains()):
+            return obstacle
         pause = left if canceller is None else min(left, canceller.repeat())
         sleep(obstacle.lot, obstacle.remains, pause)
-    if sweep.interrupt is not None:
-        sweep.raise_interrupt()
-    return True
+    return None
 
 
 def hand_over(sweep: Sweep | None, roots: Sequence[Node], cancel: bool) -> None:
@@ -98,8 +111,7 @@ def hand_over(sweep: Sweep | None, roots: Sequence[Node], cancel: bool) -> None:
     nodes = mark(roots)
     if sweep is not None:
         awaited.pop(sweep, None)
-        while sweep.errors:
-            log_failure(*sweep.errors.pop(0))
+        sweep.log_errors()
     if cancel:
         Canceller([node for node in nodes if node.busy]).repeat_in_background()
     settle(nodes if sweep is None else sorted({*nodes, *sweep.remainder()}, key=by_age))

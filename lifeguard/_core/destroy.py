@@ -43,7 +43,15 @@ def withdraw(node: Node, claim: list[object]) -> None:
     if claims.get(node) is claim:
         del claims[node]
     if lots:
-        poke(lots.pop(node, None) if node.stage == DONE else lots.get(node))
+        poke_node(node)
+
+
+def poke_node(node: Node) -> None:
+    """Poke a node's lot, and clear it away if that is for the last time."""
+    is_done = node.stage == DONE
+    poke(lots.get(node))
+    if is_done:
+        lots.pop(node, None)
 
 
 def _call_destructor(node: Node, report: Report) -> None:

@@ -5,13 +5,12 @@ as a destructor would, having first made the gate slow: a lease that arrives mea
 against the claim.
 """
 
-from math import inf
 from typing import Any
 
 from .._errors import BusyError
 from .atomic import always, vote
 from .busy import describe_holders
-from .close import close
+from .close import close_logging_errors
 from .destroy import withdraw
 from .node import Fate, Node, claims, kept
 from .state import forever, here
@@ -33,7 +32,7 @@ def detach(node: Node) -> Any:
         return True
 
     if always(take, lambda: withdraw(node, claim)):
-        close([node], cancel=False, wait=True, timeout=inf)
+        close_logging_errors(node)
         return value
     if node.closed:
         raise node.refusal()

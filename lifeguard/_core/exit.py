@@ -24,7 +24,7 @@ from .node import PROCESS, Fate, Node, all_nodes, kept
 from .options import seconds
 from .shutdown import abandon, abandoned, sweep_everything
 from .state import forever, here, process
-from .sweep import Sweep, log_failure
+from .sweep import Sweep
 
 _timeout = 5.0
 
@@ -79,8 +79,7 @@ def _sweep(deadline: float) -> list[Node]:
     sweep_everything(sweep, PROCESS.children())
     left = abandoned(sweep)
     abandon(left)
-    for node, error in sweep.errors:
-        log_failure(node, error)
+    sweep.log_errors()
     if sweep.interrupt is not None:
         log.log("a destructor was interrupted", sweep.interrupt)
     return left

@@ -5,14 +5,12 @@ import sys
 import warnings
 import weakref
 from dataclasses import replace
-from math import inf
 from types import FrameType
 from typing import Any
 
-from .._errors import DestroyError
 from .._gate import Lease
 from .atomic import always
-from .close import close
+from .close import close_logging_errors
 from .collector import as_collector
 from .fork import notice_fork
 from .hooks import act_for
@@ -20,7 +18,7 @@ from .log import log
 from .node import Fate, Node, is_cut_off
 from .options import Status, StatusFunctions
 from .state import forever, process
-from .sweep import log_failure, settle
+from .sweep import settle
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -81,8 +79,8 @@ def link(
 def _attach(handle: Any, node: Node, owner: Any) -> None:
     if process.observer is not None:
         process.observer.made(node)
-    node.ref = ref = _Ref(handle, _on_drop)
-    ref.node = node
+    (ref := _Ref(handle, _on_drop)).node = node
+    node.ref = ref
     try:
         if node.owner.is_scope:
             owner._owned[node] = handle
@@ -114,11 +112,7 @@ def _turn_away(node: Node) -> None:
     if process.halted and is_cut_off():  # nobody would wait for its destructor
         node.fate = Fate.ABANDONED
         forever.append(node)
-    try:
-        close([node], cancel=False, wait=True, timeout=inf)
-    except DestroyError as failure:
-        for error in failure.errors:
-            log_failure(node, error)
+    close_logging_errors(node)
 
 
 def _on_drop(ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:

@@ -10,17 +10,18 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
-from .atomic import always
+from .atomic import always, vote
 from .collector import keeping_errno
-from .destroy import try_destroy
+from .destroy import poke_node, try_destroy
 from .lock import Ticket
 from .log import log
 from .node import DONE, Fate, Node, claims, lots
 from .options import PLAIN, Place
-from .parking import Lot, poke
+from .parking import Lot
 from .state import here
 
 by_age = attrgetter("serial")
@@ -49,7 +50,7 @@ class Obstacle(NamedTuple):
 def _at(node: Node, remains: Callable[[], object], posted_to: Place | None = None) -> Obstacle:
     lot = lots.setdefault(node, {})
     if node.stage == DONE:
-        poke(lots.pop(node, None))
+        poke_node(node)
     # Nobody pokes the lot of a node that is done.
     return Obstacle(node, lot, lambda: node.stage != DONE and remains(), posted_to)
 
@@ -174,7 +175,7 @@ class Sweep:
                 self._destroy(node)
             finally:
                 pending.clear()
-                poke(lots.get(node))
+                poke_node(node)
 
         place.post(chore)
         return _at(node, lambda: pending, place)
@@ -187,7 +188,11 @@ class Sweep:
         for sweep in takers:
             sweep.errors.append((node, error))
         if not any(sweep in awaited for sweep in takers):
-            log_failure(node, error)
+            _log_failure(node, error)
+
+    def log_errors(self) -> None:
+        while self.errors:
+            _log_failure(*self.errors.pop(0))
 
     def raise_interrupt(self) -> None:
         interrupt, self.interrupt = self.interrupt, None
@@ -201,22 +206,25 @@ class Sweep:
         return sorted(nodes, key=by_age)
 
     def _advance(self) -> None:
-        """Go on until something is in the way. Whoever takes a parked sweep has it alone."""
+        """Go on until something is in the way, and park there. A vote picks who goes on then."""
         while (obstacle := next(self._steps, None)) is not None:
-            obstacle.lot[self._resume] = True
-            if obstacle.remains() or not obstacle.lot.pop(self._resume, False):
+            ballot: list[object] = [self]
+            resume = partial(keeping_errno, partial(self._resume, ballot))
+            obstacle.lot[resume] = None
+            if obstacle.remains() or vote(ballot, None) is not None:
                 break
+            obstacle.lot.pop(resume, None)
         self.raise_interrupt()
 
-    def _run(self) -> None:
+    def _resume(self, ballot: list[object]) -> None:
+        me = object()
         try:
-            self._advance()
+            if vote(ballot, me) is me:
+                self._advance()
         except BaseException:
-            _unattended(self.remainder())._advance()
+            if vote(ballot, me) is me:
+                _unattended(self.remainder())._advance()
             raise
-
-    def _resume(self) -> None:
-        keeping_errno(self._run)
 
 
 _NONE: frozenset[Node] = frozenset()
@@ -235,8 +243,8 @@ def _unattended(nodes: list[Node]) -> Sweep:
 
 def settle(nodes: list[Node]) -> None:
     """Sweep as far as is possible now, and leave the rest to the last lease out."""
-    _unattended(nodes)._run()
+    _unattended(nodes)._resume([None])
 
 
-def log_failure(node: Node, error: BaseException) -> None:
+def _log_failure(node: Node, error: BaseException) -> None:
     log(f"the destructor of {node.name!r} failed", error)

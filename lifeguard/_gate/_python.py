@@ -95,8 +95,8 @@ class Gate:
         else:
             lease._thread = _thread.token
             lease._task = current_task() if "asyncio" in _modules else None
-        lease._ref = ref = _weak(lease, self)
-        self._leases[ref] = None
+        lease._ref = _weak(lease, self)
+        self._leases[lease._ref] = None
         return lease
 
     def holders(self) -> list[Holder]:
@@ -137,6 +137,10 @@ class Gate:
 
     def __call__(self, ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:
         """A lease was dropped. The gate itself is the callback, to save making a bound method."""
+        try:
+            hash(ref)
+        except TypeError:  # Ctrl-C kept it out of `_leases`, so it was not hashed while alive
+            return
         if not finalizing():
             self._as_collector(self._forget, ref)
 
@@ -325,8 +329,8 @@ class Entrance(Generic[T_co]):
             lease._cancelled = False
             lease._thread = _thread.token
             lease._task = current_task() if "asyncio" in _modules else None
-            lease._ref = ref = _weak(lease, gate)
-            gate._leases[ref] = None
+            lease._ref = _weak(lease, gate)
+            gate._leases[lease._ref] = None
         else:
             _check(on_cancel)
             if gate.slow:

@@ -17,6 +17,7 @@ def make_garbage(*objects):
     cycle.append(cycle)
 
 
+@pytest.mark.lifeguard(allow=["dropped"])
 def test_dropping_destroys_and_warns_at_the_users_line(gone):
     with pytest.warns(ResourceWarning, match="'dropped'") as caught:
         gone("dropped")
@@ -24,6 +25,7 @@ def test_dropping_destroys_and_warns_at_the_users_line(gone):
     assert caught[0].filename == __file__
 
 
+@pytest.mark.lifeguard(allow=["dropped"])
 def test_no_warning_with_nothing_to_free(gone):
     with warnings.catch_warnings(record=True, action="always") as caught:
         gone("a", warn=False)

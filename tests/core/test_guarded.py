@@ -7,6 +7,9 @@ import pytest
 
 from lifeguard import ClosedError, Handle, guarded
 
+# An audit would send these calls down the slow path.
+pytestmark = pytest.mark.lifeguard(allow=["*"])
+
 
 def test_handles_are_leased_and_replaced_by_their_values(gone):
     @guarded

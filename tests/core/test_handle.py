@@ -261,6 +261,13 @@ def test_detach_of_a_resource_in_use_changes_nothing(user, gone):
     assert gone == ["a"]
 
 
+def test_detach_returns_the_value_even_if_what_it_frees_fails(gone, caplog):
+    with Handle(1, lambda _: 1 / 0) as need:
+        handle = gone("a", needs=[need])
+    assert handle.detach() == "a"
+    assert "ZeroDivisionError" in caplog.text
+
+
 def test_errors_are_in_one_family():
     assert issubclass(lifeguard.ForkedError, ClosedError)
     assert issubclass(ClosedError, RuntimeError)

@@ -1,6 +1,5 @@
 import copy
 import os
-import sys
 import sysconfig
 import threading
 import weakref
@@ -12,6 +11,9 @@ from lifeguard import BusyError, ClosedError, Handle
 from tests.calls import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
+
+# An audit would send these leases down the slow path.
+pytestmark = pytest.mark.lifeguard(allow=["*"])
 
 
 def test_the_intended_twin_is_running():
@@ -191,7 +193,6 @@ INTERRUPTS = """
 
 
 @pytest.mark.parametrize("kind", ["plain", "locked"])
-@pytest.mark.skipif(sys.version_info >= (3, 14), reason="CPython can skip __exit__ or a handler")
 def test_ctrl_c_leaves_no_lease_behind(kind):
     assert run_clean(INTERRUPTS, kind) == ["0"]
 

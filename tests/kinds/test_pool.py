@@ -67,6 +67,7 @@ def test_task_may_close_its_own_pool():
     until(lambda: pool.destroyed)
 
 
+@pytest.mark.lifeguard(allow=["dropped"])
 def test_dropped_pool_stops():
     with pytest.warns(ResourceWarning, match="dropped"):
         pool = ThreadPool(1, name="dropped")
