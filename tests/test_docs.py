@@ -1,0 +1,38 @@
+"""Runs each page's `python` blocks as one program, and follows its links."""
+
+import re
+
+import pytest
+
+from tests.children import ROOT, run
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def program(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M))
+
+
+def case(page):
+    marks = [pytest.mark.slow] if "lifeguard.tf" in program(page) else []
+    return pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", [case(page) for page in PAGES if program(page)])
+def test_code_runs(page, tmp_path):
+    from tests.ort import models
+
+    if "lifeguard.tf" in program(page):
+        pytest.importorskip("tensorflow")
+    (tmp_path / "model.onnx").write_bytes(models.tiny())
+    (tmp_path / "page.py").write_text(program(page))
+    launch = "import os, sys; os.chdir(sys.argv[1]); os.execl(*[sys.executable] * 2, 'page.py')"
+    result = run(launch, tmp_path, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
