@@ -145,9 +145,8 @@ class StockEngine(Engine):
             self.fallback = stock._enable_fallback
         stock._enable_fallback = False  # the stock fallback is not safe under concurrent runs
         # Stock reads these names on every run, which is slow through the native objects.
-        stock._inputs_meta, stock._outputs_meta = map(
-            _metadata.plain, (stock._inputs_meta, stock._outputs_meta)
-        )
+        stock._inputs_meta = metadata["_inputs_meta"]
+        stock._outputs_meta = metadata["_outputs_meta"]
         _natives.add(stock._sess)
         # In this order, a run that has read the new metadata also gets the new session.
         self._stock = stock

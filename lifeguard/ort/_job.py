@@ -40,6 +40,8 @@ class Job(Future[Any]):
         try:
             if call.deadline is not None:
                 deadlines.watch(self._expire, call.deadline)
+                if not self._unclaimed:  # a close has finished the job already
+                    deadlines.forget(self._expire)
             if call.stopped_by:
                 self._leave_queue()
             elif executor is None:

@@ -5,7 +5,6 @@ infos dangle once it has gone. The copies have the same attributes and pass the 
 """
 
 import copy
-from types import SimpleNamespace
 from typing import Any
 
 from onnxruntime.capi import _pybind_state as native
@@ -38,6 +37,9 @@ class Description:
         self._class: type = type(original)
         self._text = str(original)
         self._values = {name: getattr(original, name) for name in _properties(self._class)}
+        for name, value in self._values.items():
+            if not isinstance(value, list | dict):  # stock gives a new one of those each time
+                setattr(self, name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -45,7 +47,7 @@ class Description:
 
     def __getattr__(self, name: str) -> Any:
         try:
-            return copy.copy(vars(self)["_values"][name])  # stock gives a new list each time
+            return copy.copy(vars(self)["_values"][name])
         except KeyError:
             raise AttributeError(name) from None
 
@@ -77,10 +79,6 @@ def read(stock: Any) -> dict[str, Any]:
         for name in ATTRIBUTES
         if name in attributes
     }
-
-
-def plain(arguments: list[Any]) -> list[SimpleNamespace]:
-    return [SimpleNamespace(**Description(argument)._values) for argument in arguments]
 
 
 def read_assignments(stock: Any) -> list[Subgraph]:

@@ -2,11 +2,15 @@
 
 import os
 import sys
+import time
+import types
 import weakref
 
 import onnxruntime
 
 from tests.waiting import until
+
+UNWINDS_DAEMONS = sys.version_info < (3, 13)
 
 _RUN_METHODS = {"run", "invoke", "run_with_iobinding", "run_with_ortvaluevector"}
 _STOCK_FILE = onnxruntime.InferenceSession.run.__code__.co_filename
@@ -41,3 +45,23 @@ def with_threads(count):
     options.intra_op_num_threads = count
     options.log_severity_level = 4  # a terminated run is logged as an error
     return options
+
+
+class _Linger:
+    def __init__(self, thread):
+        self.task = f"/proc/self/task/{thread.native_id}"
+
+    def __del__(self, access=os.access, sleep=time.sleep):
+        while access(self.task, 0):
+            sleep(0.01)
+
+
+def linger_at_exit(thread):
+    """Hold the interpreter in its teardown until a daemon thread's run has come back.
+
+    Without this, whether an unguarded run crashes the exit is a matter of timing. From Python 3.13
+    the thread may be parked for ever instead, so there this does nothing.
+    """
+    if UNWINDS_DAEMONS:
+        module = sys.modules["linger"] = types.ModuleType("linger")
+        module.linger = _Linger(thread)

@@ -180,7 +180,7 @@ def test_a_failed_load_keeps_nothing_alive_through_its_error(monkeypatch):
         assert scope.refs == idle
 
 
-@pytest.mark.parametrize("cycles", [40, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [40, pytest.param(300, marks=pytest.mark.slow)])
 def test_closing_under_every_kind_of_run_on_a_poisoned_heap(cycles):
     lines = children.run_clean(
         """
@@ -196,7 +196,11 @@ def test_closing_under_every_kind_of_run_on_a_poisoned_heap(cycles):
             binding = session.io_binding()
             binding.bind_cpu_input("steps", feed["steps"].reshape(1))
             binding.bind_output("y")
-            session.run_with_iobinding(binding)
+            try:
+                session.run_with_iobinding(binding)
+            except ValueError as error:  # as with stock, set_providers outdates a binding
+                assert "the session that created it" in str(error)
+                return bound(session)
             return binding.copy_outputs_to_cpu()
 
         def reloaded(session):

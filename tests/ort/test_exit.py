@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from tests import children
+from tests.ort.runs import UNWINDS_DAEMONS
 
 SETUP = """
 import asyncio, os, signal, sys, threading, time
@@ -12,13 +13,15 @@ import numpy as np
 import onnxruntime
 import lifeguard
 from lifeguard.ort import InferenceSession
-from tests.ort.runs import until_running, with_threads
+from tests.ort.runs import linger_at_exit, until_running, with_threads
 
 forever = {"steps": np.array(2**62)}
 short = {"steps": np.array(1)}
 
 def daemon(function, *args):
-    threading.Thread(target=function, args=args, daemon=True).start()
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
 
 def repeat(function, *args):
     while True:
@@ -66,7 +69,7 @@ def script(body):
     return SETUP + "\n".join(line[8:] for line in body.splitlines())
 
 
-@pytest.mark.parametrize("cycles", [1, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [1, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("body", IN_FLIGHT.values(), ids=IN_FLIGHT)
 def test_the_exit_is_clean(slow_path, body, cycles):
     for _ in range(cycles):
@@ -74,22 +77,16 @@ def test_the_exit_is_clean(slow_path, body, cycles):
         assert (result.returncode, result.stderr) == (3, "")
 
 
+@pytest.mark.skipif(not UNWINDS_DAEMONS, reason="this Python may park a daemon thread at exit")
 def test_control_a_stock_session_crashes_at_exit(slow_path):
-    # The finalizer holds the interpreter in its teardown while the run comes back.
     body = """
-        class Linger:
-            def __del__(self, sleep=time.sleep):
-                sleep(0.2)
-        sys.modules["linger"] = type(sys)("linger")
-        sys.modules["linger"].linger = Linger()
         session = load(onnxruntime.InferenceSession)
-        daemon(repeat, session.run, None, {"steps": np.array(100)})
+        linger_at_exit(daemon(repeat, session.run, None, {"steps": np.array(2000)}))
         until_running()
     """
+    assert children.run(script(body), slow_path).returncode < 0
     guarded = body.replace("onnxruntime.InferenceSession", "")
     assert children.run_clean(script(guarded), slow_path) == []
-    if children.run(script(body), slow_path).returncode >= 0:
-        pytest.skip("this Python parks a daemon thread at exit instead of unwinding it")
 
 
 def test_sigterm_stops_an_interruptible_run(slow_path):

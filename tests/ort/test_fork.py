@@ -116,8 +116,4 @@ def test_a_child_refuses_a_changed_file_and_a_closed_session(run):
         in_child(lambda: print([refusal(session.run, None, three) for session in sessions]))
         """
     )
-    assert lines[0] in (
-        "['ForkedError', None, None, 'ClosedError']",
-        "['ForkedError', None, None, 'ForkedError']",
-    )
-    assert lines[1:] == ["status 0"]
+    assert lines == ["['ForkedError', None, None, 'ClosedError']", "status 0"]

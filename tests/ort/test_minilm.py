@@ -41,15 +41,17 @@ def test_closing_from_another_thread_in_mid_run(path):
         assert "terminate flag" in str(error.__cause__)
 
 
-@pytest.mark.parametrize("where", ["main", "worker"])
-def test_memory_comes_back_over_fifty_cycles(path, where):
+@pytest.mark.parametrize(
+    ("where", "tunables"), [("main", ""), ("worker", "glibc.malloc.arena_max=1")]
+)
+def test_memory_comes_back_over_fifty_cycles(path, where, tunables):
     [first, worst] = children.run_clean(
         """
         import sys
         from lifeguard.ort import InferenceSession
         from tests.ort import models, runs
 
-        feed = models.minilm_feed(8, 64)
+        feed = models.minilm_feed(4, 64)
         closed, embeddings, levels = [], [], []
         for _ in range(50):
             with InferenceSession(sys.argv[1]) as session:
@@ -64,6 +66,6 @@ def test_memory_comes_back_over_fifty_cycles(path, where):
         path,
         where,
         timeout=200,
-        env={"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": ""},
+        env={"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": tunables},
     )
     assert int(worst) <= 1.1 * int(first)

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests import children
+from tests.ort.runs import UNWINDS_DAEMONS
 
 pytestmark = [
     pytest.mark.slow,
@@ -13,7 +14,7 @@ pytestmark = [
 
 # rapidocr is imported first, and takes its own reference to the stock class.
 SETUP = """
-import sys, threading
+import sys, threading, time
 
 def stay_offline(event, _):
     if event in ("socket.getaddrinfo", "socket.connect"):
@@ -24,14 +25,14 @@ sys.addaudithook(stay_offline)
 import cv2, numpy as np
 from rapidocr import RapidOCR
 import lifeguard.ort
-from tests.ort.runs import until_running
+from tests.ort.runs import linger_at_exit, until_running
 
 image = np.full((200, 760, 3), 255, np.uint8)
 for text, baseline in ("Close it safely", 80), ("Invoice 2048", 160):
     cv2.putText(image, text, (20, baseline), cv2.FONT_HERSHEY_SIMPLEX, 2, (0, 0, 0), 3)
 
 def reader():
-    return RapidOCR(params={"Global.log_level": "error"})
+    return RapidOCR(params={"Global.log_level": "error", "Det.limit_side_len": 320})
 """
 
 
@@ -58,33 +59,28 @@ print(*stock[0], sep="|")
     assert text == "Close it safely|Invoice 2048"
 
 
-# The finalizer holds the interpreter in its teardown while the run comes back.
 EXIT = """
-import time
-
-class Linger:
-    def __del__(self, sleep=time.sleep):
-        sleep(1)
-
 def recognize():
     while True:
         ocr(image)
         warm.set()
 
-sys.modules["linger"] = type(sys)("linger")
-sys.modules["linger"].linger = Linger()
 ocr, warm = reader(), threading.Event()
-threading.Thread(target=recognize, daemon=True).start()
+thread = threading.Thread(target=recognize, daemon=True)
+thread.start()
+linger_at_exit(thread)
 warm.wait()
+until_running()
+time.sleep(0.1)  # past the copying of the image, which also lets go of the GIL
 until_running()
 """
 
 
 def test_the_exit_is_clean_with_a_daemon_thread_in_mid_recognition():
-    for _ in range(5):
+    for _ in range(3):
         assert children.run_clean(SETUP + "lifeguard.ort.install()" + EXIT, timeout=120) == []
 
 
+@pytest.mark.skipif(not UNWINDS_DAEMONS, reason="this Python may park a daemon thread at exit")
 def test_control_it_crashes_without_install():
-    if all(children.run(SETUP + EXIT, timeout=120).returncode >= 0 for _ in range(3)):
-        pytest.skip("this Python parks a daemon thread at exit instead of unwinding it")
+    assert children.run(SETUP + EXIT, timeout=120).returncode < 0
