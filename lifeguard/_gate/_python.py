@@ -15,6 +15,7 @@ lease has given up its weak reference: no finalizer runs for it, and none can sw
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 import weakref
@@ -46,6 +47,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+class _Revived(weakref.ref["Lease[Any]"]):
+    """Baggage: a new reference to a lease whose first one the collector has cleared."""
+
+
+def _follow(ref: _Ref) -> Lease[Any] | None:
+    revived = [item for item in _baggage.get(ref, []) if type(item) is _Revived]
+    return (revived[-1] if revived else ref)()
 
 
 def current_task() -> object:
@@ -102,7 +112,7 @@ class Gate:
     def holders(self) -> list[Holder]:
         found: list[Holder] = []
         for ref in list(self._leases):
-            if (lease := ref()) is None:
+            if (lease := _follow(ref)) is None:
                 found.append((None, None, False, True, None))
             else:
                 token, is_call = lease._thread, lease._handle is not None
@@ -129,7 +139,7 @@ class Gate:
     def forget_others(self) -> None:
         """After a fork, remove the leases that this thread does not hold. Calls nothing."""
         for ref in list(self._leases):
-            if (lease := ref()) is None or lease._thread is not _thread.token:
+            if (lease := _follow(ref)) is None or lease._thread is not _thread.token:
                 del self._leases[ref]
                 _baggage.pop(ref, None)
                 if lease is not None:
@@ -142,7 +152,19 @@ class Gate:
         except TypeError:  # Ctrl-C kept it out of `_leases`, so it was not hashed while alive
             return
         if not finalizing():
-            self._as_collector(self._forget, ref)
+            put_off: list[bool] = []
+            self._as_collector(self._drop, ref, put_off)
+            put_off.append(True)
+
+    def _drop(self, ref: _Ref, put_off: list[bool]) -> None:
+        # A collector pass clears weak references before it runs finalizers, and one of those may
+        # have revived the lease: asyncio's does, to run an async generator's `finally` later.
+        referrers = gc.get_referrers(ref) if put_off and ref in self._leases else []
+        for lease in referrers:
+            if type(lease) is Lease:
+                self._stow(ref).append(_Revived(lease, lambda _: self(ref)))
+                return
+        self._forget(ref)
 
     def _forget(self, ref: _Ref | None, hook: Hook | None = None) -> None:
         self._leases.pop(ref, None)  # type: ignore[arg-type]
