@@ -13,6 +13,7 @@ stays: removing it would race with those calls. While there is no account it rec
 from __future__ import annotations
 
 import threading
+import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -104,6 +105,12 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def _are_warnings_wanted() -> bool:
+    """Whether the latest filter asks for every warning, as that of `pytest.warns` does."""
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()  # by context from 3.14
+    return any(action == "always" for action, *_ in filters[:1])
+
+
 class _Recorder:
     def __init__(self) -> None:
         self.ambient: Account | None = None
@@ -164,7 +171,10 @@ class _Recorder:
         if origin is None or options.leak or not options.warn or node.resource.destroy is None:
             return False
         trace.dropped = True
-        return origin.settled or any(
+        # Where warnings are errors, this one would fail whatever code the collector interrupted.
+        if origin.settled:
+            return True
+        return not _are_warnings_wanted() and any(
             not (account.judged or account.allow.matches(node.name, origin.stack))
             for account in origin.accounts
         )

@@ -98,20 +98,26 @@ def trial(
     def is_in_doubt() -> bool:
         return any(not charge.is_dropped for charge in _suspects(account)) or has_strays()
 
+    def wait() -> Generator[float, None, bool]:
+        """Returns whether other work had a turn."""
+        start, pauses = time.monotonic(), 0
+        while time.monotonic() - start < (GRACE if has_strays() else _patience(_suspects(account))):
+            pauses += 1
+            yield min(0.001 * pauses, 0.05)
+        return pauses > 0
+
     try:
         for clear_up in (let_go, lambda: gc.collect(1), gc.collect):
             if not is_in_doubt():
                 break
             clear_up()
         else:
-            start, pause, waited = time.monotonic(), 0.001, False
-            while time.monotonic() - start < (
-                GRACE if has_strays() else _patience(_suspects(account))
-            ):
-                yield pause
-                pause, waited = min(2 * pause, 0.05), True
-            if waited and is_in_doubt():
+            if (yield from wait()) and is_in_doubt():
+                # That work may have left garbage, and its destructors may have threads to stop.
+                suspects = len(_suspects(account))
                 gc.collect()
+                if len(_suspects(account)) < suspects:
+                    yield from wait()
         return _report(_suspects(account)) + (threads.settle() if threads else [])
     finally:
         close_account(account)

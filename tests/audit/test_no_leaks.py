@@ -4,13 +4,14 @@ import inspect
 import pickle
 import threading
 import time
+import warnings
 import weakref
 
 import pytest
 
 import lifeguard
 from lifeguard import Handle, Scope, ThreadPool
-from lifeguard.audit import LeakError, no_leaks
+from lifeguard.audit import LeakError, _verdict, no_leaks
 from tests import children
 from tests.audit.leaks import finds, free, handle, source, summary
 from tests.waiting import LIMIT, in_thread
@@ -73,7 +74,13 @@ def test_a_reported_leak_does_not_warn_later():
 
 @pytest.mark.lifeguard(allow=["db"])
 def test_an_allowed_drop_warns_as_usual():
-    with no_leaks(allow=["db"]), pytest.warns(ResourceWarning):
+    with warnings.catch_warnings(record=True, action="default") as caught, no_leaks(allow=["db"]):
+        handle("db")
+    assert [warning.category for warning in caught] == [ResourceWarning]
+
+
+def test_a_drop_still_warns_a_test_that_waits_for_the_warning():
+    with finds("dropped db"), pytest.warns(ResourceWarning):
         handle("db")
 
 
@@ -392,3 +399,17 @@ def test_a_forked_child_does_not_answer_for_its_parents_handles():
             print(os.waitpid(child, 0)[1])
     """
     assert children.run_clean(code) == ["0"]
+
+
+def test_garbage_that_another_task_leaves_during_the_wait_is_collected(monkeypatch):
+    monkeypatch.setattr(_verdict, "_MOMENT", 0.02)
+
+    async def finish(cycle):
+        cycle.append(cycle)
+
+    async def main():
+        async with no_leaks():
+            task = asyncio.create_task(finish([handle("quiet", warn=False)]))
+        await task
+
+    asyncio.run(main())
