@@ -82,10 +82,10 @@ def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> No
         raise DestroyError(f"failed to destroy {failures}", errors) from errors[0]
 
 
-def close_logging_errors(node: Node) -> None:
+def close_logging_errors(node: Node, wait: bool = True) -> None:
     """Close for a caller that has an outcome of its own to report."""
     try:
-        close([node], cancel=False, wait=True, timeout=inf)
+        close([node], cancel=False, wait=wait, timeout=inf)
     except DestroyError as failure:
         for error in failure.errors:
             log(f"a destructor failed on closing {node.name!r}", error)

@@ -13,7 +13,6 @@ import ctypes
 import gc
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,16 +35,14 @@ class _Mine(threading.local):
     stop: object = None
 
 
-class _Backlog(deque[Callable[[], object]]):
-    """Runs when it is replaced as `_mine.stop`, which is when the pass ends."""
+class _PutOff:
+    """A chore in a list stored as `_mine.stop`, which the end of the pass replaces."""
+
+    def __init__(self, chore: Callable[[], object]) -> None:
+        self._chore = chore
 
     def __del__(self) -> None:
-        while self:
-            try:
-                _collect(self.popleft())
-            except BaseException:
-                _Backlog([self.popleft() for _ in range(len(self))])  # runs the rest
-                raise
+        _collect(self._chore)
 
 
 _Latest.stop = vars(_Latest)["start"]  # type: ignore[attr-defined]
@@ -64,10 +61,10 @@ def as_collector(function: Callable[..., object], *args: Any) -> None:
     chore = partial(function, *args)
     if _mine.start is not _latest.start:
         _collect(chore)
-    elif isinstance(_mine.stop, _Backlog):
-        _mine.stop.append(chore)
+    elif isinstance(_mine.stop, list):
+        _mine.stop.append(_PutOff(chore))
     else:
-        _mine.stop = _Backlog([chore])
+        _mine.stop = [_PutOff(chore)]
 
 
 def _collect(chore: Callable[[], object]) -> None:

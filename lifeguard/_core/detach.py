@@ -26,7 +26,8 @@ def detach(node: Node) -> Any:
             return False
         if _is_used_elsewhere(node) or not vote(claim, True):
             return False
-        forever.append(kept.get(resource))
+        if resource in kept:
+            forever.append(kept[resource])
         resource.destroy, resource.fate = None, resource.fate or Fate.DETACHED
         node.close()
         return True

@@ -21,7 +21,7 @@ from contextlib import suppress
 
 from . import log
 from .node import PROCESS, Fate, Node, all_nodes, kept
-from .options import seconds
+from .options import seconds as checked_timeout
 from .shutdown import abandon, abandoned, sweep_everything
 from .state import forever, here, process
 from .sweep import Sweep
@@ -35,10 +35,7 @@ afterwards: list[Callable[[], object]] = []
 def set_exit_timeout(seconds: float | None) -> None:
     """Set how long the exit waits for calls to drain. The default is 5 seconds."""
     global _timeout
-    _timeout = _check(seconds, "seconds")
-
-
-_check = seconds
+    _timeout = checked_timeout(seconds, "seconds")
 
 
 def exiting() -> bool:

@@ -112,7 +112,10 @@ def _turn_away(node: Node) -> None:
     if process.halted and is_cut_off():  # nobody would wait for its destructor
         node.fate = Fate.ABANDONED
         forever.append(node)
-    close_logging_errors(node)
+    # Wait for no other thread: it may be the closer, which is waiting for this one's pins.
+    lock, place = node.options.lock, node.options.place
+    wait = (lock is None or lock._held_here()) and (place is None or place.is_here())
+    close_logging_errors(node, wait)
 
 
 def _on_drop(ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:

@@ -13,7 +13,7 @@ from .aside import run_aside
 from .cancel import Canceller
 from .close import hand_over, is_held_by, mark
 from .collector import in_collector
-from .node import DONE, PROCESS, Fate, Node, above, all_nodes, claims, owned
+from .node import DONE, PROCESS, Fate, Node, above, claims, owned
 from .options import seconds
 from .parking import sleep
 from .state import forever
@@ -57,7 +57,7 @@ def _shutdown(timeout: float, task: object) -> ShutdownReport:
     sweep = Sweep([], time.monotonic() + timeout)
     try:
         if in_collector():
-            sweep.spared = set(mark(roots))
+            sweep.spared = set(_mark_for_good(roots))
         else:
             sweep_everything(sweep, roots, task)
         left = abandoned(sweep)
@@ -78,8 +78,7 @@ def _shutdown(timeout: float, task: object) -> ShutdownReport:
 
 def sweep_everything(sweep: Sweep, roots: list[Node], task: object = None) -> None:
     """Close `roots` with a new sweep, waiting until its deadline for all but the caller itself."""
-    abandon([node for node in all_nodes() if node.options.leak and node.destroy is not None])
-    sweep.nodes = mark(roots)
+    sweep.nodes = _mark_for_good(roots)
     sweep.passed = []
     sweep.spared = spared = set[Node]()
     awaited[sweep] = None
@@ -97,6 +96,11 @@ def sweep_everything(sweep: Sweep, roots: list[Node], task: object = None) -> No
         elif obstacle.remains():
             spared.update(owned([node]))
     del awaited[sweep]
+
+
+def _mark_for_good(roots: list[Node]) -> list[Node]:
+    abandon([node for node in owned(roots) if node.options.leak])
+    return mark(roots)
 
 
 def _is_destructor(obstacle: Obstacle) -> bool:

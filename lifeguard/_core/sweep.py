@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from .atomic import always, vote
 from .collector import keeping_errno
-from .destroy import poke_node, try_destroy
+from .destroy import Report, poke_node, try_destroy
 from .lock import Ticket
 from .log import log
 from .node import DONE, Fate, Node, claims, lots
@@ -144,15 +144,15 @@ class Sweep:
             return Obstacle(node, lock._deferred, lock._granted)
         if place is not None and not is_here:
             return self._post(node, place)
-        if not self._destroy(node) and lock is not None:
+        if not self._destroy(node, self._failed) and lock is not None:
             return Obstacle(node, lock._deferred, lock._granted)
         return _AGAIN
 
-    def _destroy(self, node: Node) -> bool:
+    def _destroy(self, node: Node, report: Report) -> bool:
         """False if the node's Lock could not be had."""
         lock, deadline = node.options.lock, self.deadline
         if lock is None:
-            try_destroy(node, self._failed)
+            try_destroy(node, report)
             return True
         ticket = Ticket(lock)
 
@@ -162,7 +162,7 @@ class Sweep:
             else:
                 ticket.wait(lambda: node.stage == DONE, deadline)
             if ticket.granted:
-                try_destroy(node, self._failed)
+                try_destroy(node, report)
             return ticket.granted or node.stage == DONE
 
         return always(body, ticket.release)
@@ -172,7 +172,7 @@ class Sweep:
 
         def chore() -> None:
             try:
-                self._destroy(node)
+                self._destroy(node, self._pass_on)
             finally:
                 pending.clear()
                 poke_node(node)
@@ -181,9 +181,13 @@ class Sweep:
         return _at(node, lambda: pending, place)
 
     def _failed(self, node: Node, error: BaseException) -> None:
-        if not isinstance(error, Exception) and node.options.place is None:
+        if isinstance(error, Exception):
+            self._pass_on(node, error)
+        else:
             self.interrupt = error
-            return
+
+    def _pass_on(self, node: Node, error: BaseException) -> None:
+        """Give an error to whoever is waiting for this node, or else to the log."""
         takers = [s for s in list(awaited) if s is self or node in s.nodes or node in s.reached]
         for sweep in takers:
             sweep.errors.append((node, error))

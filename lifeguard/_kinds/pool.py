@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from .._core.atomic import always
 from .._core.collector import in_collector
 from .._core.handle import Handle, HandleLike
 from .._core.log import log
@@ -41,6 +42,10 @@ class _Workers(Place):
             self._threads[thread.ident] = thread
 
     def stop(self) -> None:
+        # Even after Ctrl-C: a library that the pool needs may be unloaded next.
+        always(lambda: None, self._join)
+
+    def _join(self) -> None:
         self._queue.put(None)
         for thread in self._threads.values():
             if thread.ident != threading.get_ident():
@@ -159,11 +164,15 @@ class ThreadPool(Handle[object], Executor):
         """Queue a call, or raise ClosedError."""
         task: _Task[R] = _Task()
         task._call = partial(fn, *args, **kwargs)
-        task._lease = self.lease(on_cancel=task.cancel, handoff=True)
-        if task.cancelled():  # before it knew its lease
-            task._release()
-        self._place.post(partial(task._run, self._node, self._place))
-        return task
+        try:
+            task._lease = self.lease(on_cancel=task.cancel, handoff=True)
+            if task.cancelled():  # before it knew its lease
+                task._release()
+            self._place.post(partial(task._run, self._node, self._place))
+            return task
+        except BaseException:  # after Ctrl-C, `shutdown()` must not wait for a task never queued
+            task.cancel()
+            raise
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As on any Executor."""

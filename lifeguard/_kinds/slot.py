@@ -20,6 +20,7 @@ from .._core.options import OFF_LOOP
 from .._errors import ClosedError
 from .._gate import Lease
 
+T = TypeVar("T")
 V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])
 
 
@@ -37,19 +38,22 @@ class Slot(Closeable, Generic[V]):
         self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
     ) -> Lease[Any]:
         """Lease the current version. A swap never makes this fail."""
-        lease: Lease[Any] = self._with_current(
-            lambda version: _handle(version).lease(on_cancel=on_cancel, handoff=handoff)
-        )
-        value = lease.value
-        if hasattr(type(value), "__leased__"):
-            lease._view = value.__leased__
-        return lease
+        lease: Lease[Any] | None = None
+        try:
+            lease = self._with_current(
+                lambda version: _handle(version).lease(on_cancel=on_cancel, handoff=handoff)
+            )
+            if hasattr(type(lease.value), "__leased__"):
+                lease._view = lease.value.__leased__
+            return lease
+        except BaseException:
+            if lease is not None:
+                lease.release()
+            raise
 
     def current(self) -> V:
         """A share of the current version. It outlives swaps, and is the caller's to close."""
-        share: V = self._with_current(
-            lambda version: (version if hasattr(version, "share") else _handle(version)).share()
-        )
+        share: V = self._with_current(_share)
         return share
 
     def swap(self, new: V) -> V:
@@ -99,7 +103,7 @@ class Slot(Closeable, Generic[V]):
             raise SystemExit if is_cut_off() else ClosedError(f"the slot of {name!r} is closed")
         return ballot
 
-    def _with_current(self, use: Callable[[Any], Any]) -> Any:
+    def _with_current(self, use: Callable[[Any], T]) -> T:
         while True:
             ballot = self._open_ballot()
             try:
@@ -111,6 +115,10 @@ class Slot(Closeable, Generic[V]):
 
 def _handle(version: object) -> Handle[Any]:
     return require_handle("a slot's version", version)
+
+
+def _share(version: Any) -> Any:
+    return (version if hasattr(version, "share") else _handle(version)).share()
 
 
 def _adopt(version: object) -> Node:

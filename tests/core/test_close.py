@@ -103,14 +103,15 @@ def test_failing_destructors_do_not_stop_the_rest(gone):
     scope.close()
 
 
-def test_keyboard_interrupt_in_a_destructor_is_raised_after_the_rest(gone):
+@pytest.mark.parametrize("place", [None, "off-loop"])
+def test_keyboard_interrupt_in_a_destructor_is_raised_after_the_rest(place, gone):
     def interrupt(_):
         raise KeyboardInterrupt
 
     scope = Scope()
     gone("a", owner=scope)
     for value in range(3):
-        Handle(value, interrupt, owner=scope)
+        Handle(value, interrupt, owner=scope, destroy_on=place)
     with pytest.raises(KeyboardInterrupt):
         scope.close()
     assert gone == ["a"]

@@ -72,6 +72,21 @@ def test_edges_order_a_garbage_cycle(step, gone):
     assert gone == ["c", "b", "a"]
 
 
+def test_warnings_as_errors_do_not_stop_a_pass():
+    code = """
+        import gc, sys, warnings, lifeguard
+        warnings.simplefilter("error")
+        gone, errors = [], []
+        sys.unraisablehook = lambda failure: errors.append(failure.exc_type)
+        cycle = [lifeguard.Handle(index, gone.append) for index in range(3000)]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+        print(len(gone), errors.count(ResourceWarning))
+    """
+    assert run_clean(code) == ["3000 3000"]
+
+
 def test_finally_of_a_collected_generator_sees_a_live_resource(gone):
     def generator(lease):
         try:

@@ -38,6 +38,7 @@ def test_leak_skips_the_destructor_and_those_it_depends_on():
         need = make("need")
         leaked = make("leaked", needs=[need], at_exit="leak")
         child = make("child", owner=leaked)
+        borrowed = lifeguard.Handle(1, None, owner=make("lender", warn=False), at_exit="leak")
         make("closed by hand", at_exit="leak").close()
     """
     assert run_clean(script(code)) == ["closed by hand", "child"]
