@@ -111,7 +111,7 @@ def main():
     failed = False
     for name, check in checks.items():
         try:
-            print(f"ok {name}: {in_fork(check)}")
+            print(f"ok {name}: {in_fork(check)}", flush=True)
         except Failure as failure:
             failed = True
             print(f"FAILED {name}: {failure}")

@@ -46,12 +46,20 @@ def replay(race, schedule):
             print(thread, f"{place:18}", linecache.getline(path, line).strip(), flush=True)
 
 
+def _stay_on_one_core():
+    """Only one thread runs at a time, and waking the next on another core is slow."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[os.getpid() % len(cores)]])
+
+
 class Exploration:
     def __init__(self, race, preemptions, *, every_step=False):
         self.schedules = 0
         self.outcomes = set()
         self._race = race
         self._every_step = every_step
+        _stay_on_one_core()
         run = self._play([Turn(0)])
         self._search([Turn(0)], preemptions, run)
         for thread, since in run.played[0].rivals.items():

@@ -134,6 +134,8 @@ def _attempt(stage, function, tracer, *, expected, pin_traceback):
             stage.require(not any(h.leases for h in stage.handles), "a lease was left behind")
         if pin_traceback:
             sys.last_value = error
+        else:
+            traceback.clear_frames(error.__traceback__)  # frees locals in another order
         return False
     finally:
         sys.settrace(None)

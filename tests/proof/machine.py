@@ -87,6 +87,8 @@ def _pick(items, index):
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
+        gc.collect()
+        gc.freeze()  # so that passes in this example are quick
         self.ledger = Ledger()
         self.references = []
         self.reported = 0  # destructors' errors that reached a caller
@@ -125,6 +127,14 @@ class Machine(RuleBasedStateMachine):
             each.closed = True
             for call in each.calls:
                 call.cancelled |= cancel
+
+    def state(self, reference):
+        """What `refs` and `destroyed` should be."""
+        resource = reference.resource
+        family = {each for each in self.references if each.resource is resource}
+        users = {user for each in family for user in self.users(each)} - family
+        refs = sum(not each.closed for each in family) + len(users)
+        return refs, resource.done and not resource.detached
 
     def is_draining(self):
         """Whether a close has yet to destroy anything, because it still waits for some call."""
@@ -364,6 +374,8 @@ class Machine(RuleBasedStateMachine):
             assert (call.lease.cancelled, call.hook_runs) == (call.cancelled, call.cancelled)
         if not self.is_draining():
             assert soon(lambda: set(self.destroyed()) == expected), "not destroyed"
+            for each in self.held:
+                assert soon(lambda e=each: (e.handle.refs, e.handle.destroyed) == self.state(e))
 
     def teardown(self):
         for each in self.references:
@@ -376,7 +388,7 @@ class Machine(RuleBasedStateMachine):
         failed = sum(e.fails and bool(self.ledger[e.name].frees) for e in self.references)
 
         def logged():
-            return sum("destructor of" in message for message in LOG[:])
+            return sum("destructor" in message and "failed" in message for message in LOG[:])
 
         assert soon(lambda: self.reported + logged() >= failed), "an error was lost"
 

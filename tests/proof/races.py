@@ -5,13 +5,15 @@ The ledger checks the rest: every resource is destroyed exactly once, and never 
 """
 
 import gc
+import weakref
 from contextlib import suppress
 from functools import partial
 
 import lifeguard
-from lifeguard import BusyError, ClosedError
+from lifeguard import BusyError, ClosedError, DestroyError
+from lifeguard._core import exit, node, options, state
 
-from .ledger import Resource
+from .ledger import LOG, Resource
 from .scheduler import HEAP, Bell, step
 
 RACES = {}
@@ -425,3 +427,164 @@ def lease_against_shutdown(ledger):
         ledger.require((report.destroyed, report.abandoned) == (["a"], []), f"wrong: {report}")
 
     yield partial(call, ledger, a), shut_down
+
+
+@race
+def failing_destructor_against_two_closers(ledger):
+    def fail(resource):
+        resource.destroy()
+        raise OSError
+
+    a, told = lifeguard.Handle(ledger.resource("a"), fail), []
+
+    def close_and_listen(**options):
+        try:
+            a.close(**options)
+        except DestroyError as error:
+            told.append(error)
+
+    yield close_and_listen, partial(close_and_listen, wait=False)
+    ledger.require(len(told) + len(LOG) == 1, "the error was not reported exactly once")
+    LOG.clear()
+
+
+@race
+def destructor_on_another_thread(ledger):
+    place = options.Background(lambda: False)
+    owner = ledger.handle("owner")
+    child = ledger.handle("child", owner=owner, destroy_on=place)
+    yield partial(child.close, wait=False), partial(close, ledger, owner, "child", "owner")
+
+
+@race
+def destructor_that_leases_its_need(ledger):
+    need = ledger.handle("need")
+
+    def destroy(resource):
+        finish(need.lease())
+        resource.destroy()
+
+    user = lifeguard.Handle(ledger.resource("user", [ledger["need"]]), destroy, needs=[need])
+    yield need.close, user.close
+
+
+@race
+def keep_against_call(ledger):
+    class Buffer:
+        pass
+
+    a, pointers = ledger.handle("a"), []
+
+    def install():
+        buffer = Buffer()
+        pointers.append(weakref.ref(buffer))
+        a.keep("buffer", buffer)
+
+    def read():
+        with a.lease():
+            ledger.require(pointers[-1]() is not None, "a kept object died during a call")
+
+    install()
+    yield read, install
+    a.close()
+
+
+@race
+def share_of_a_slot_against_swap(ledger):
+    slot, new = lifeguard.Slot(ledger.handle("old")), ledger.handle("new")
+
+    def call_current():
+        with slot.current() as share:
+            finish(share.lease())
+
+    yield call_current, partial(slot.swap, new)
+    ledger.require_destroyed("old")
+    slot.close()
+
+
+@race
+def queued_locked_call_against_close(ledger):
+    a = ledger.handle("a", lock=lifeguard.Lock())
+    yield partial(finish, a.lease(handoff=True)), partial(close, ledger, a, "a")
+
+
+@race
+def close_under_the_lock_against_lease(ledger):
+    lock = lifeguard.Lock()
+    a = ledger.handle("a", lock=lock)
+
+    def locked_close():
+        with lock:
+            a.close()
+
+    yield partial(call, ledger, a), locked_close
+
+
+@race
+def close_under_the_lock_against_child(ledger):
+    lock, scope = lifeguard.Lock(), lifeguard.Scope()
+
+    def make():
+        try:
+            ledger.handle("child", owner=scope, lock=lock)
+        except ClosedError:
+            ledger["child"].is_optional = True
+
+    def locked_close():
+        with lock:
+            scope.close()
+
+    yield make, locked_close
+
+
+@race
+def guarded_calls_that_cross(ledger):
+    a, b = (ledger.handle(name, lock=lifeguard.Lock()) for name in "ab")
+    both = lifeguard.guarded(lambda first, second: first.call() or second.call())
+    yield partial(both, a, b), partial(both, b, a)
+    a.close()
+    b.close()
+
+
+def _against_exit(ledger, work):
+    """The interpreter may freeze a daemon thread anywhere once the exit hook has returned."""
+
+    def daemon():
+        with suppress(SystemExit):
+            work()
+
+    def run_exit():
+        exit.run_exit()
+        ledger.require(not any(each.calls for each in ledger.resources.values()), "a call is left")
+        ledger.events.append("(exit)")
+
+    lifeguard.set_exit_timeout(None)
+    yield daemon, run_exit
+    ledger.require(ledger.events[-1] == "(exit)", f"{ledger.events[-1]} came after the exit")
+    state.process.exiting, state.process.halted = None, False
+    node.PROCESS.holds.clear()
+
+
+@race
+def lease_against_exit(ledger):
+    a = ledger.handle("a")
+    yield from _against_exit(ledger, lambda: finish(a.lease()))
+
+
+@race
+def new_handle_against_exit(ledger):
+    handles = []
+
+    def make_and_call():
+        resource = ledger.resource("a")
+        resource.is_optional = True  # leaked, if it comes too late
+        handles.append(lifeguard.Handle(resource, Resource.destroy))
+        resource.is_optional = False
+        finish(handles[0].lease())
+
+    yield from _against_exit(ledger, make_and_call)
+
+
+@race
+def close_against_exit(ledger):
+    yield from _against_exit(ledger, ledger.handle("a").close)

@@ -1,0 +1,27 @@
+"""Running `python -m tests.proof` from a test."""
+
+import pytest
+
+from tests import children
+
+
+def attempt(command, **options):
+    code = "import sys; from tests.proof.__main__ import main; sys.exit(main())"
+    return children.run(code, *command.split(), **{"timeout": 280, **options})
+
+
+def require(command, **options):
+    """Every check must pass. Returns what each reports, by name."""
+    result = attempt(command, **options)
+    if result.returncode or result.stderr:
+        pytest.fail(f"status {result.returncode}\n{result.stdout}\n{result.stderr}", pytrace=False)
+    lines = [line.removeprefix("ok ") for line in result.stdout.splitlines()]
+    assert lines
+    return dict(line.split(": ") for line in lines)
+
+
+def catch(command, **options):
+    """The check must fail, and not by an error of its own. Returns its output."""
+    result = attempt(command, **options)
+    assert result.returncode == 1 and "FAILED" in result.stdout, result.stdout + result.stderr
+    return result.stdout

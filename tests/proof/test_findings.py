@@ -1,0 +1,64 @@
+"""Faults that were found by reading the code, or that no other check here would find again."""
+
+from tests.children import run_clean
+
+
+def test_an_async_generator_that_the_collector_revives_keeps_its_lease():
+    code = """
+        import asyncio, gc, lifeguard
+
+        async def rows(handle, finished):
+            with handle.lease():
+                try:
+                    yield
+                finally:
+                    print("finally")
+                    finished.set()
+
+        async def main():
+            handle, finished = lifeguard.Handle("destroyed", print), asyncio.Event()
+            cycle = [rows(handle, finished)]
+            cycle.append(cycle)
+            await anext(cycle[0])
+            handle.close(wait=False)
+            del cycle
+            gc.collect()
+            await finished.wait()
+
+        asyncio.run(main())
+    """
+    assert run_clean(code) == ["finally", "destroyed"]
+
+
+def test_a_lease_that_a_finalizer_revives_is_held_until_it_is_dropped_again():
+    code = """
+        import gc, lifeguard
+
+        class Phoenix:
+            def __del__(self):
+                revived.append(self.lease)
+
+        handle, revived, phoenix = lifeguard.Handle("destroyed", print), [], Phoenix()
+        phoenix.lease, phoenix.cycle = handle.lease(), phoenix
+        handle.close()
+        del phoenix
+        gc.collect()
+        print(handle.leases, revived[0].value == "destroyed")
+        revived.clear()
+        gc.collect()
+        print(handle.leases)
+    """
+    assert run_clean(code) == ["1 True", "destroyed", "0"]
+
+
+def test_detach_returns_the_value_though_it_frees_a_need_whose_destructor_fails():
+    code = """
+        import logging, sys, lifeguard
+
+        logging.basicConfig(stream=sys.stdout)
+        need = lifeguard.Handle(0, lambda value: 1 / value)
+        handle = lifeguard.Handle("value", print, needs=[need])
+        need.close()
+        print(handle.detach(), need.destroyed)
+    """
+    assert run_clean(code)[-2:] == ["ZeroDivisionError: division by zero", "value True"]
