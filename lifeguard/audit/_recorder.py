@@ -41,8 +41,13 @@ class Trace:
     """A node's `trace`."""
 
     origin: Origin | None  # None if no audit saw it made
-    closed_at: str | None = None  # empty if it is closed and nobody saw where
+    closer: Stack | None = None  # empty if it is closed and nobody saw where
     dropped: bool = False  # collected unclosed, with something to free
+
+    @property
+    def closed_at(self) -> str | None:
+        line = users_line(lines(self.closer or ()))
+        return None if line is None else str(line)
 
 
 class Account:
@@ -121,7 +126,7 @@ class _Recorder:
         for node in all_nodes():
             node.slow = True
             if node.closed and node.trace is None:
-                node.trace = Trace(None, "")
+                node.trace = Trace(None, ())
 
     def _ambient(self) -> tuple[Account, ...]:
         ambient = self.ambient
@@ -153,20 +158,18 @@ class _Recorder:
 
     def closed(self, nodes: list[Node]) -> None:
         is_on = bool(_open_blocks or self._ambient())
-        where = None if is_on else ""
+        stack = None if is_on else ()
         for node in nodes:
             if node.trace is None and is_on and node.stage == LIVE:
                 node.trace = Trace(None)
-            if node.trace is not None and node.trace.closed_at is None:
-                if where is None:
-                    where = str(users_line(lines(capture())) or "")
-                node.trace.closed_at = where
+            if node.trace is not None and node.trace.closer is None:
+                node.trace.closer = stack = capture() if stack is None else stack
 
     def dropped(self, node: Node) -> bool:
         trace: Trace | None = node.trace
         if trace is None:
             return False
-        trace.closed_at = ""  # the line that the collector interrupted would only mislead
+        trace.closer = ()  # the line that the collector interrupted would only mislead
         origin, options = trace.origin, node.options
         if origin is None or options.leak or not options.warn or node.resource.destroy is None:
             return False
