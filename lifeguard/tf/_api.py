@@ -128,7 +128,7 @@ def lend(data: bytes) -> Buffer:
 @contextmanager
 def held(value: Any, delete: Callable[[Any], object], name: str) -> Iterator[Any]:
     """Hold an object that lives for part of one call."""
-    with lifeguard.Handle(value, delete, name=name, warn=False) as handle, handle.lease():
+    with lifeguard.Handle(value, delete, name=name) as handle, handle.lease():
         yield value
 
 

@@ -1,7 +1,6 @@
 """Finding a graph's tensors by name, and running them. The caller keeps the pointers alive."""
 
 import ctypes
-import functools
 import re
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p, sizeof
@@ -86,7 +85,7 @@ def run(
     tensors = (c_void_p * (len(inputs) + len(outputs)))()
     places = [c_void_p.from_buffer(tensors, i * sizeof(c_void_p)) for i in range(len(tensors))]
     results = (c_void_p * len(outputs)).from_buffer(tensors, len(inputs) * sizeof(c_void_p))
-    with held(places, functools.partial(_delete, api), "TF_Tensors"):
+    with held(places, lambda places: _delete(api, places), "TF_Tensors"):
         for (endpoint, array), place in zip(feed, places, strict=False):
             copy_in(api, endpoint.name, array, place)
         with api.status.checked() as status:

@@ -316,6 +316,7 @@ def test_a_dropped_session_is_freed(runtime):
     until(lambda: runtime.handle.refs == refs)
 
 
+@pytest.mark.lifeguard(allow=["ort.Runtime"])
 @pytest.mark.parametrize("unload", [False, True])
 def test_sessions_outlive_a_dropped_runtime(unload):
     runtime = Runtime(threads=2, unload=unload)

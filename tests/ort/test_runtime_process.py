@@ -98,8 +98,9 @@ def test_memory_is_flat_over_a_hundred_unloads(model):
         cycle()
     print(resident() / before)
     """
-    [growth] = children.run_clean(PRELUDE + code, model, timeout=200)
-    assert float(growth) < 1.1
+    # With an arena for each thread, what malloc holds back would drown a small leak.
+    [growth] = children.run_clean(PRELUDE + code, model, env={"MALLOC_ARENA_MAX": "1"}, timeout=200)
+    assert float(growth) < 1.05
 
 
 @pytest.mark.parametrize("unload", [False, True])

@@ -116,5 +116,5 @@ def held(value: Any, release: Callable[[Any], object], name: str) -> Iterator[An
     It has no edge to the session or the Env, which may be closing and would refuse one. The call's
     own lease outlasts it instead.
     """
-    with lifeguard.Handle(value, release, name=name, warn=False) as handle, handle.lease():
+    with lifeguard.Handle(value, release, name=name) as handle, handle.lease():
         yield value

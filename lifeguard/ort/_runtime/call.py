@@ -1,6 +1,5 @@
 """One call of Run."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from ctypes import c_char_p, c_void_p, sizeof
 
@@ -19,7 +18,7 @@ def run(
     # The inputs, then the outputs. C writes each straight into its place, so none can be lost.
     values = (c_void_p * (len(feed) + len(names)))()
     places = [c_void_p.from_buffer(values, i * sizeof(c_void_p)) for i in range(len(values))]
-    with held(places, functools.partial(_release, api), "OrtValues"):
+    with held(places, lambda places: _release(api, places), "OrtValues"):
         for array, place in zip(feed.values(), places, strict=False):
             create_value(api, array, place)
         outputs = (c_void_p * len(names)).from_buffer(values, len(feed) * sizeof(c_void_p))
