@@ -158,7 +158,7 @@ class _Recorder:
 
     def closed(self, nodes: list[Node]) -> None:
         is_on = bool(_open_blocks or self._ambient())
-        stack = None if is_on else ()
+        stack: Stack | None = None if is_on else ()
         for node in nodes:
             if node.trace is None and is_on and node.stage == LIVE:
                 node.trace = Trace(None)
