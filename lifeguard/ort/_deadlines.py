@@ -10,9 +10,10 @@ import contextlib
 import math
 import os
 import queue
-import threading
 import time
 from collections.abc import Callable
+
+from ._workers import start_daemon
 
 _TICK = 0.1
 
@@ -27,8 +28,7 @@ class Deadlines:
     def _reset(self) -> None:
         self._pending.clear()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._lock = threading.RLock()  # protects _running; a signal handler may re-enter
-        self._running = False
+        self._vacancy = {None}  # empty while the thread runs; Ctrl-C could leave a lock held
         # Infinite while the thread is absent or reading _pending. So a new deadline is either
         # seen by that reading, or compared with a time at which the thread will really look.
         self._next_look = math.inf
@@ -44,23 +44,26 @@ class Deadlines:
         return self._pending.pop(expire, None) is not None
 
     def _wake(self) -> None:
-        with self._lock:
-            if self._running:
-                self._wakeups.put(None)
-            else:
-                threading.Thread(target=self._serve, name="lifeguard-deadline", daemon=True).start()
-                self._running = True
+        try:
+            self._vacancy.pop()
+            start_daemon(self._serve, "lifeguard-deadline")
+        except KeyError:
+            self._wakeups.put(None)
+        except BaseException:
+            self._vacancy.add(None)  # better a second thread for a while than none
+            raise
 
     def _serve(self) -> None:
         while True:
             self._next_look = look = self._expire_due()
             with contextlib.suppress(queue.Empty):
                 self._wakeups.get(timeout=max(0.0, look - time.monotonic()))
-            with self._lock:
-                self._next_look = math.inf
-                if not self._pending:
-                    self._running = False
-                    return
+            self._next_look = math.inf
+            if not self._pending:
+                break
+        self._vacancy.add(None)
+        if self._pending:  # added just now, by a thread that found no vacancy
+            self._wake()
 
     def _expire_due(self) -> float:
         """Return when to look next."""

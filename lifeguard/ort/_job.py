@@ -10,13 +10,15 @@ import contextlib
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import Any, TypeAlias
 
 from lifeguard import Lease
 
 from ._call import Call
 from ._deadlines import deadlines
 from ._workers import Workers
+
+TakeLease: TypeAlias = Callable[..., Lease[Any]]
 
 _runs = Workers("lifeguard-run")
 _urgent = Workers("lifeguard-urgent")  # for what must not queue behind submitted runs
@@ -26,18 +28,19 @@ _STOP_GRACE = 1.0  # how long Ctrl-C waits for the current kernel
 
 
 class Job(Future[Any]):
-    def __init__(self, call: Call, take_lease: Callable[..., Lease[Any]]) -> None:
+    def __init__(self, call: Call) -> None:
         super().__init__()
         self._call: Call | None = call  # None once finished, to let go of the inputs
         # Popping the lease is the claim to finish the job; only one thread can succeed.
         self._unclaimed: list[Lease[Any]] = []
-        self._unclaimed.append(take_lease(on_cancel=self._stop, handoff=True))
 
-    def start(self, executor: Executor | None, default: Workers = _runs) -> None:
+    def start(
+        self, take_lease: TakeLease, executor: Executor | None, default: Workers = _runs
+    ) -> None:
         call = self._call
-        if call is None:
-            return
+        assert call is not None
         try:
+            self._unclaimed.append(take_lease(on_cancel=self._stop, handoff=True))
             if call.deadline is not None:
                 deadlines.watch(self._expire, call.deadline)
                 if not self._unclaimed:  # a close has finished the job already
@@ -49,7 +52,7 @@ class Job(Future[Any]):
             else:
                 executor.submit(self._finish).add_done_callback(self._left_executor)
         except BaseException:
-            self.cancel()
+            self._stop()
             raise
 
     def cancel(self) -> bool:
@@ -59,19 +62,22 @@ class Job(Future[Any]):
         finally:
             self._stop()
 
-    def run_interruptibly(self, executor: Executor | None) -> Any:
+    def run_interruptibly(self, take_lease: TakeLease, executor: Executor | None) -> Any:
         """Start the job and wait for its result. An exception in the wait stops the run."""
         done: queue.SimpleQueue[object] = queue.SimpleQueue()
+        # Ctrl-C can leave a Future's lock held, so this thread keeps off it while there is a lease.
+        self.add_done_callback(done.put)
+        started = False
         try:
-            self.add_done_callback(done.put)
-            self.start(executor, _urgent)
+            self.start(take_lease, executor, _urgent)
+            started = True
             while True:
                 with contextlib.suppress(queue.Empty):
                     done.get(timeout=_POLL)
                     break
         except BaseException:
             self._stop()
-            if self._call is not None:
+            if started and self._call is not None:
                 with contextlib.suppress(queue.Empty):
                     done.get(timeout=_STOP_GRACE)
             raise

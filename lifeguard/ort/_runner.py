@@ -51,7 +51,7 @@ class Runner:
         if self._executor is not None or (
             interruptible and threading.current_thread() is threading.main_thread()
         ):
-            outputs: Outputs = Job(call, self._lease).run_interruptibly(self._executor)
+            outputs: Outputs = Job(call).run_interruptibly(self._lease, self._executor)
         else:
             with self._lease(on_cancel=call.cancel) as engine:
                 outputs = call.perform(engine)
@@ -105,8 +105,8 @@ class Runner:
         call = self._call_type(output_names, input_feed, run_options)
         if timeout is not None:
             call.set_timeout(timeout)
-        job = Job(call, self._lease)
-        job.start(executor if self._executor is None else self._executor)
+        job = Job(call)
+        job.start(self._lease, executor if self._executor is None else self._executor)
         return job
 
 

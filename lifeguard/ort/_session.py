@@ -138,7 +138,7 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         self._validate_input(list(input_feed.keys()))
         names = output_names.copy() if isinstance(output_names, list) else output_names
         call = CallbackCall(names, dict(input_feed), run_options, callback, user_data)
-        Job(call, self._reference.current().lease).start(None)
+        Job(call).start(self._reference.current().lease, None)
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None

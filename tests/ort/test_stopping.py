@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 from onnxruntime.capi._pybind_state import Fail
 
-from lifeguard import BusyError, CallCancelledError, ClosedError, DeadlineError
+from lifeguard import ACCELERATED, BusyError, CallCancelledError, ClosedError, DeadlineError
 from tests import children
 from tests.ort.models import FEED, FOREVER, X, steps
 from tests.ort.runs import until_running
@@ -80,9 +80,9 @@ def test_a_zero_timeout_never_runs(tiny):
 def test_a_near_deadline_overtakes_far_ones_on_the_same_thread(slow):
     far = [slow.submit(None, FOREVER, timeout=3600) for _ in range(3)]
     until_running(3)
-    assert our_threads().count("lifeguard-deadline") == 1
     with pytest.raises(DeadlineError):
         slow.run(None, FOREVER, timeout=0.01)
+    until(lambda: our_threads().count("lifeguard-deadline") == 1)
     assert not any(run.done() for run in far)
 
 
@@ -222,3 +222,38 @@ def test_ctrl_c_stops_an_interruptible_run():
         """
     )
     assert lines == ["0 3.0"] * 20
+
+
+@pytest.mark.skipif(not ACCELERATED, reason="in pure Python a lease goes when its traceback does")
+@pytest.mark.parametrize("presses", [300, pytest.param(5000, marks=pytest.mark.slow)])
+def test_ctrl_c_at_any_instant_leaves_no_lease_and_stops_no_later_run(tiny_path, presses):
+    lines = children.run_clean(
+        """
+        import random, signal, sys
+        import numpy as np
+        from lifeguard.ort import InferenceSession
+        from tests.waiting import until
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        session = InferenceSession(sys.argv[1])
+        feed = {"x": np.ones((1, 4), "f")}
+        ways = [{}, {"timeout": 60}, {"interruptible": True, "timeout": 60}]
+        kept = []
+        for press in range(int(sys.argv[2])):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+                for _ in range(100):
+                    session.run(None, feed, **ways[press % 3])
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt as interrupt:
+                kept.append(interrupt)
+            assert session.run(None, feed)[0].sum() == 8
+        until(lambda: session.handle.leases == 0)
+        session.close()
+        print(len(kept) > 100, session.handle.destroyed)
+        """,
+        tiny_path,
+        presses,
+        timeout=200,
+    )
+    assert lines == ["True True"]
