@@ -6,6 +6,7 @@ job; if not, a later close, a shutdown or the exit must.
 
 import atexit
 import gc
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import lifeguard
 from lifeguard import ClosedError, DestroyError
+from tests.waiting import in_thread
 
 from .failure import Failure, in_fork, soon
 from .operations import OPERATIONS, Stage, on_another_thread
@@ -79,8 +81,38 @@ def close_in_finalizer(stage):
     return _collector([Binding()])
 
 
+def close_in_signal_handler(stage):
+    """Close the tree from code that may block, but must not wait for the code it interrupted."""
+
+    def handler():
+        stage.meanwhile[:] = [in_thread(other).result for other in stage.meanwhile]
+        with suppress(DestroyError):
+            stage.root.close(timeout=5)
+
+    return handler
+
+
+def fork(stage):
+    """Fork on another thread. The child must be able to use the Lock, and destroy only its own."""
+
+    def in_child():
+        signal.alarm(20)
+        stage.libraries.clear()
+        before = len(stage.events)
+        with stage.handle("own", **stage.options).lease():
+            _by_close(stage)
+        atexit._run_exitfuncs()
+        return stage.events[before:]
+
+    def fork_and_check():
+        stage.require(in_fork(in_child) == ["own"], "wrong destructors after fork")
+
+    return partial(on_another_thread, fork_and_check)
+
+
+_CLOSERS = (close_in_finalizer, close_in_signal_handler)
 INTRUDERS = {
-    each.__name__: each for each in (interrupt, collect_handles, collect_leases, close_in_finalizer)
+    each.__name__: each for each in (interrupt, collect_handles, collect_leases, *_CLOSERS, fork)
 }
 
 
@@ -149,7 +181,9 @@ def _break_in(name, intruder, line, finish):
     script = OPERATIONS[name](stage)
     function = next(script)
     tracer = _Tracer(stage, line, intruder(stage))
-    expected = {interrupt: KeyboardInterrupt, close_in_finalizer: ClosedError}.get(intruder, ())
+    expected = {interrupt: KeyboardInterrupt, **dict.fromkeys(_CLOSERS, ClosedError)}.get(
+        intruder, ()
+    )
     at_exit = finish is _by_exit
     try:
         if _attempt(stage, function, tracer, expected=expected, pin_traceback=at_exit):
@@ -157,7 +191,7 @@ def _break_in(name, intruder, line, finish):
         stage.let_others_run()
         with suppress(expected):
             next(script, None)
-        if intruder is not interrupt:
+        if not (tracer.place or intruder is interrupt):
             tracer.intrude()  # in case the operation ended first
         if stage.root.closed and not at_exit:
             unaided = soon(lambda: stage.root.destroyed)

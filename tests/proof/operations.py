@@ -3,12 +3,12 @@
 Each makes its handles, yields the function to break in on, and may then check something more.
 """
 
-import threading
 from contextlib import suppress
 from functools import partial
 
 import lifeguard
 from lifeguard import BusyError, ClosedError, DestroyError
+from tests.waiting import LIMIT, in_thread
 
 from .ledger import Ledger, Resource
 
@@ -54,9 +54,7 @@ class Stage(Ledger):
 
 
 def on_another_thread(function):
-    thread = threading.Thread(target=function)
-    thread.start()
-    thread.join()
+    in_thread(function).result(LIMIT)
 
 
 def _finish(lease):
@@ -87,7 +85,8 @@ def cancelled_lease(stage):
 
 @operation
 def locked_lease(stage):
-    yield partial(_call, stage.locked("a"))
+    yield (call := partial(_call, stage.locked("a")))
+    on_another_thread(call)  # the lock must be free
 
 
 @operation
@@ -95,6 +94,19 @@ def lease_that_waits_for_the_lock(stage):
     a, b = stage.locked("a"), stage.locked("b")
     on_another_thread(lambda: stage.meanwhile.append(b.lease().release))
     yield partial(_call, a)
+    on_another_thread(partial(_call, a))
+
+
+@operation
+def lock_block(stage):
+    a = stage.locked("a")
+
+    def block():
+        with stage.options["lock"]:
+            pass
+
+    yield block
+    on_another_thread(partial(_call, a))
 
 
 @operation

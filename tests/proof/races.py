@@ -5,8 +5,9 @@ The ledger checks the rest: every resource is destroyed exactly once, and never 
 """
 
 import gc
+import io
 import weakref
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from functools import partial
 
 import lifeguard
@@ -287,6 +288,27 @@ def branch_against_close(ledger):
 
 
 @race
+def branch_against_cancel_hook(ledger):
+    listening = []
+
+    def interrupt(resource):
+        for bell in listening[:]:
+            bell.put()
+
+    a = ledger.handle("a", cancel=interrupt)
+    trunk = a.lease(handoff=True)
+
+    def endless_branch():
+        with trunk:
+            lease = trunk.branch()
+        with lease:
+            listening.append(bell := Bell())
+            bell.get()
+
+    yield endless_branch, partial(close, ledger, a, "a")
+
+
+@race
 def branch_against_last_release(ledger):
     a = ledger.handle("a")
     trunk = a.lease(handoff=True)
@@ -546,7 +568,7 @@ def guarded_calls_that_cross(ledger):
     b.close()
 
 
-def _against_exit(ledger, work):
+def _against_exit(ledger, work, timeout=None):
     """The interpreter may freeze a daemon thread anywhere once the exit hook has returned."""
 
     def daemon():
@@ -554,11 +576,14 @@ def _against_exit(ledger, work):
             work()
 
     def run_exit():
-        exit.run_exit()
-        ledger.require(not any(each.calls for each in ledger.resources.values()), "a call is left")
+        with redirect_stderr(io.StringIO()) as stderr:
+            exit.run_exit()
+        for each in ledger.resources.values():
+            each.is_optional |= repr(each.name) in stderr.getvalue()
+            ledger.require(each.is_optional or not each.calls, "a call is left")
         ledger.events.append("(exit)")
 
-    lifeguard.set_exit_timeout(None)
+    lifeguard.set_exit_timeout(timeout)
     yield daemon, run_exit
     ledger.require(ledger.events[-1] == "(exit)", f"{ledger.events[-1]} came after the exit")
     state.process.exiting, state.process.halted = None, False
@@ -569,6 +594,12 @@ def _against_exit(ledger, work):
 def lease_against_exit(ledger):
     a = ledger.handle("a")
     yield from _against_exit(ledger, lambda: finish(a.lease()))
+
+
+@race
+def release_against_the_exit_deadline(ledger):
+    a = ledger.handle("a")
+    yield from _against_exit(ledger, partial(finish, a.lease(handoff=True)), timeout=1)
 
 
 @race

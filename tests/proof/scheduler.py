@@ -10,8 +10,10 @@ import math
 import sys
 import traceback
 import weakref
-from queue import Empty
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
+
+from .failure import Failure
 
 MOST_STEPS = 20_000
 
@@ -41,8 +43,7 @@ HEAP, _CLOCK = _Place(), _Place()
 class _Thread:
     def __init__(self, number):
         self.number = number
-        self.baton = _thread.allocate_lock()
-        self.baton.acquire()
+        self.baton = SimpleQueue()
         self.ident = None
         self.bell = None  # what it sleeps on
         self.alarm = math.inf
@@ -79,8 +80,8 @@ class Run:
         self._running = self._turn = self._limit = None
         self._total = 0
         self._objects = {}
-        self._over = _thread.allocate_lock()
-        self._over.acquire()
+        self._caller = _Thread(None)
+        self._caller.ident = _thread.get_ident()
 
     def execute(self, functions):
         """After a failure, threads stay frozen where they were: the process is of no more use."""
@@ -88,9 +89,11 @@ class Run:
             self.spawn(function)
         Run.current = self
         self._pass_on(self._choices())
-        self._over.acquire()
-        Run.current = None
+        self._wait_for_turn(self._caller)
         self._objects.clear()
+        for thread in self._threads:
+            if thread.ended:
+                thread.baton.put(None)
 
     def spawn(self, function):
         thread = _Thread(len(self._threads))
@@ -100,7 +103,7 @@ class Run:
         def main():
             nonlocal function
             thread.ident = _thread.get_ident()
-            thread.baton.acquire()
+            self._wait_for_turn(thread)
             try:
                 function()
             except BaseException:
@@ -109,15 +112,20 @@ class Run:
             self.step(HEAP, None, True)  # what it referred to may be gone
             thread.ended = True
             self._end_turn()
+            while Run.current is self:
+                thread.baton.get()
 
         _thread.start_new_thread(main, ())
 
     def step(self, obj, name, writes):
         me = self._running
-        assert me.ident == _thread.get_ident(), "a thread is running out of turn"
+        if me is None or me.ident != _thread.get_ident():
+            if not self._hold_back():
+                return
+            me = self._running
         if self._turn.steps == self._limit:
             self._pass_on(self._choices())
-            me.baton.acquire()
+            self._wait_for_turn(me)
         self._total += 1
         if self._total > MOST_STEPS:
             self._fail("the threads never finish")
@@ -132,8 +140,7 @@ class Run:
         if not bell.rung:
             me.bell, me.alarm = bell, self.clock + seconds
             self._end_turn()
-            me.baton.acquire()
-            me.bell = None
+            self._wait_for_turn(me)
             if not bell.rung:
                 self.step(_CLOCK, None, True)
                 self.clock = max(self.clock, me.alarm)
@@ -143,6 +150,22 @@ class Run:
         self.step(bell, None, True)
         bell.rung = True
         self._note_rivals()
+
+    def _wait_for_turn(self, thread):
+        while self._running is not thread:
+            thread.baton.get()
+
+    def _hold_back(self):
+        """Make a thread that is out of turn wait. Returns whether it then has a turn.
+
+        A free-threaded interpreter may leave an object to the thread that made it, which frees it,
+        and calls its weak references' callbacks, at whatever line it has reached.
+        """
+        for thread in [*self._threads, self._caller]:
+            if thread.ident == _thread.get_ident() and not thread.ended:
+                self._wait_for_turn(thread)
+                return thread is not self._caller
+        return False
 
     def _record(self, obj, name, writes):
         # An object is held weakly if it can be, since its end may be part of the race.
@@ -189,7 +212,7 @@ class Run:
             ]
             self._fail("deadlock\n" + "".join(stacks))
         else:
-            self._over.release()
+            self._finish()
 
     def _pass_on(self, choices):
         index = len(self.played)
@@ -197,18 +220,23 @@ class Run:
         number, self._limit = self.schedule[index] if is_dictated else Turn(next(iter(choices)))
         if number not in choices:
             self._fail(f"the schedule does not fit: thread {number} cannot run in turn {index}")
-        self._running, self._turn = self._threads[number], Played(number)
+        thread, self._turn = self._threads[number], Played(number)
+        thread.bell = None
         self.played.append(self._turn)
         self._note_rivals()
-        self._running.baton.release()
+        self._running = thread
+        thread.baton.put(None)
+
+    def _finish(self):
+        Run.current, self._running = None, self._caller
+        self._caller.baton.put(None)
 
     def _fail(self, failure):
         self.failure = failure
-        self._over.release()
-        if self._running is not None:
-            self._over = _thread.allocate_lock()
-            self._over.acquire()
-            self._over.acquire()
+        self._finish()
+        if _thread.get_ident() == self._caller.ident:
+            raise Failure(failure)
+        SimpleQueue().get()
 
 
 def _where():
@@ -220,8 +248,8 @@ def _where():
 
 def step(obj, name, writes):
     """Called before each access to `obj`, or to its attribute `name`."""
-    if Run.current is not None:
-        Run.current.step(obj, name, writes)
+    if run := Run.current:
+        run.step(obj, name, writes)
 
 
 def spawn(function):
@@ -244,8 +272,8 @@ class Bell:
     rung = False
 
     def put(self, item=None):
-        if Run.current is not None:
-            Run.current.ring(self)
+        if run := Run.current:
+            run.ring(self)
 
     def get(self, timeout=math.inf):
         assert Run.current is not None, "sleeping with no thread left that could wake this one"

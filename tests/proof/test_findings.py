@@ -62,3 +62,36 @@ def test_detach_returns_the_value_though_it_frees_a_need_whose_destructor_fails(
         print(handle.detach(), need.destroyed)
     """
     assert run_clean(code)[-2:] == ["ZeroDivisionError: division by zero", "value True"]
+
+
+def test_no_cancel_hook_runs_on_a_detached_value():
+    code = """
+        import lifeguard
+
+        scope = lifeguard.Scope()
+        handle = lifeguard.Handle("value", print, owner=scope, cancel=lambda _: print("hook"))
+        with handle.lease():
+            print(handle.detach())
+            scope.close()
+    """
+    assert run_clean(code) == ["value"]
+
+
+def test_a_callback_of_a_cancelled_task_cannot_submit_to_the_closing_pool():
+    code = """
+        import threading, lifeguard
+
+        def resubmit(future):
+            try:
+                pool.submit(print, "ran")
+            except lifeguard.ClosedError:
+                print("refused")
+
+        pool, go = lifeguard.ThreadPool(1), threading.Event()
+        pool.submit(go.wait)
+        pool.submit(int).add_done_callback(resubmit)
+        pool.close(wait=False)
+        go.set()
+        pool.close()
+    """
+    assert run_clean(code) == ["refused"]
