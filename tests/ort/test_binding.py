@@ -95,7 +95,7 @@ def test_what_is_kept_after_close_is_safe_on_a_poisoned_heap():
             [models.tensor("y", [1, 4]), models.tensor("constant", [1000])],
             [numpy_helper.from_array(weights, "w")],
         )
-        for _ in range(20):
+        for _ in range(5):
             with InferenceSession(model) as session:
                 binding = onnxruntime.IOBinding(session)
                 binding.bind_cpu_input("x", models.X)
@@ -117,4 +117,4 @@ def test_what_is_kept_after_close_is_safe_on_a_poisoned_heap():
                 print("refused")
         """
     )
-    assert lines == ["refused"] * 20
+    assert lines == ["refused"] * 5

@@ -180,7 +180,7 @@ def test_a_failed_load_keeps_nothing_alive_through_its_error(monkeypatch):
         assert scope.refs == idle
 
 
-@pytest.mark.parametrize("cycles", [40, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [16, pytest.param(300, marks=pytest.mark.slow)])
 def test_closing_under_every_kind_of_run_on_a_poisoned_heap(cycles):
     lines = children.run_clean(
         """

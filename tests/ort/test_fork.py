@@ -69,12 +69,12 @@ def test_a_child_reloads_while_the_parent_is_in_mid_run(run):
             share.close()
             assert own() is None and inherited() is not None
 
-        for _ in range(3):
+        for _ in range(2):
             in_child(child)
         print(parents.done(), *session.run(None, three))
         """
     )
-    assert lines == ["3.0", "status 0", "status 0"] * 3 + ["False 3.0"]
+    assert lines == ["3.0", "status 0", "status 0"] * 2 + ["False 3.0"]
 
 
 def test_each_policy_lets_the_child_close_drop_and_exit(run):

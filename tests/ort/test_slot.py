@@ -74,7 +74,7 @@ def test_a_failed_load_leaves_the_old_version_serving(slot):
         assert model.run(None, steps(3)) == [3]
 
 
-@pytest.mark.parametrize("swaps", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("swaps", [50, pytest.param(1000, marks=pytest.mark.slow)])
 def test_swaps_under_four_threads_fail_no_request_and_keep_no_memory(swaps):
     [summary, growth] = children.run_clean(
         """

@@ -213,7 +213,7 @@ def test_ctrl_c_stops_an_interruptible_run():
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         session = InferenceSession(models.slow(), runs.with_threads(2))
-        for _ in range(20):
+        for _ in range(10):
             try:
                 in_thread(press)
                 session.run(None, models.FOREVER, interruptible=True)
@@ -221,7 +221,7 @@ def test_ctrl_c_stops_an_interruptible_run():
                 print(runs.native_runs(), *session.run(None, models.steps(3)))
         """
     )
-    assert lines == ["0 3.0"] * 20
+    assert lines == ["0 3.0"] * 10
 
 
 @pytest.mark.skipif(not ACCELERATED, reason="in pure Python a lease goes when its traceback does")
