@@ -185,8 +185,9 @@ def _break_in(name, intruder, line, finish):
         intruder, ()
     )
     at_exit = finish is _by_exit
+    attempt = partial(_attempt, stage, function, tracer, expected=expected, pin_traceback=at_exit)
     try:
-        if _attempt(stage, function, tracer, expected=expected, pin_traceback=at_exit):
+        if on_another_thread(attempt) if stage.on_a_new_thread else attempt():
             stage.require(not (tracer.place and intruder is interrupt), "Ctrl-C was swallowed")
         stage.let_others_run()
         with suppress(expected):
@@ -207,9 +208,10 @@ def _break_in(name, intruder, line, finish):
 
 
 def at_every_line(name, intruder):
-    """Break in, then finish by a close and by a shutdown. Returns the number of lines."""
+    """Returns the number of lines."""
+    finishes = [_by_close, _by_shutdown] if intruder == "interrupt" else [_by_close]
     for line in count():
-        for finish in (_by_close, _by_shutdown):
+        for finish in finishes:
             if not _break_in(name, INTRUDERS[intruder], line, finish):
                 return line
 

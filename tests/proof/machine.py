@@ -355,7 +355,7 @@ class Machine(RuleBasedStateMachine):
         self.has_forked = True
         destroyed, usable, own_destroyed = in_fork(in_child)
         assert destroyed == ["the child's own"] and own_destroyed, "wrong destructors after fork"
-        assert not usable
+        assert not usable, "a lease got in after close began, by fork"
 
     # Checks
 

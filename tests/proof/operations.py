@@ -26,6 +26,7 @@ class Stage(Ledger):
     def __init__(self):
         super().__init__()
         self.meanwhile = []
+        self.on_a_new_thread = False  # for the operation: one that has not used lifeguard yet
         self.root = self.handle("root")
         self.options = {}
         self.handles = [self.root]
@@ -54,7 +55,7 @@ class Stage(Ledger):
 
 
 def on_another_thread(function):
-    in_thread(function).result(LIMIT)
+    return in_thread(function).result(LIMIT)
 
 
 def _finish(lease):
@@ -70,6 +71,12 @@ def _call(handle, **options):
 @operation
 def lease(stage):
     yield partial(_call, stage.add("a"))
+
+
+@operation
+def lease_on_a_new_thread(stage):
+    stage.on_a_new_thread = True
+    yield from locked_lease(stage)
 
 
 @operation
@@ -155,6 +162,12 @@ def last_lease_out(stage):
 @operation
 def close(stage):
     stage.tree()
+    yield stage.root.close
+
+
+@operation
+def close_on_a_new_thread(stage):
+    stage.on_a_new_thread = True
     yield stage.root.close
 
 

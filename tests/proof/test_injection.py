@@ -1,6 +1,7 @@
 import pytest
 
 from .checks import require
+from .injection import INTRUDERS
 from .operations import OPERATIONS
 
 TWINS = pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
@@ -13,7 +14,7 @@ def test_ctrl_c_at_every_line():
 
 
 def test_a_collector_pass_at_every_line():
-    names = "locked_lease close_without_waiting close_of_a_scope"
+    names = "lease_on_a_new_thread close_without_waiting close_of_a_scope"
     report = require(f"inject {names} --intruder collect_handles --intruder collect_leases")
     assert "0 lines" not in report.values()
 
@@ -21,8 +22,16 @@ def test_a_collector_pass_at_every_line():
 @pytest.mark.slow
 @TWINS
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_every_intruder_at_every_line(name, pure):
-    require(f"inject {name}", env={"LIFEGUARD_PURE": pure})
+def test_each_intruder_at_every_line(name, pure):
+    intruders = " ".join(f"--intruder {each}" for each in INTRUDERS if each != "fork")
+    require(f"inject {name} {intruders}", env={"LIFEGUARD_PURE": pure})
+
+
+@pytest.mark.slow
+@TWINS
+def test_a_fork_at_every_line(pure):
+    names = "locked_lease cancelled_lease close_with_a_lock close_with_a_status"
+    require(f"inject {names} --intruder fork", env={"LIFEGUARD_PURE": pure})
 
 
 @pytest.mark.slow

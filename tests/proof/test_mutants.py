@@ -25,7 +25,7 @@ MORE = [
     ("closed_check_apart_from_admission", "explore lease_against_close", f"{EARLY}|NoneType"),
     ("parent_first", "explore lease_against_owners_close", "went before|which is destroyed"),
     ("parent_first", "machine", "went before|order|destroyed early"),
-    ("no_claim", "explore two_closers", "destroyed twice|NoneType"),
+    ("no_claim", "explore two_closers", "destroyed twice|not destroyed yet"),
     ("pin_ignores_claim", "explore child_against_owners_close", "went before"),
     ("no_wake_up", "explore lease_against_close", "deadlock"),
     ("on_cancel_left_armed", "explore on_cancel_against_release", "after its lease had ended"),

@@ -27,7 +27,7 @@ from tests.children import ROOT
 
 from . import scheduler
 
-_MODULES = ("lifeguard", "tests.proof.ledger", "tests.proof.races")
+_MODULES = ("lifeguard", "tests.proof.ledger", "tests.proof.mutants", "tests.proof.races")
 
 _READS = "__contains__ __getitem__ __iter__ __len__ __reversed__ copy get index items keys values"
 _WRITES = (
