@@ -6,7 +6,7 @@ from functools import partial
 from .background import spawn
 from .hooks import act_for
 from .log import log
-from .node import Node, above, below
+from .node import Fate, Node, above, below
 from .state import here, process
 
 # A resource's hook is repeated, since the call it aims at may not have reached C yet. The pause
@@ -19,11 +19,7 @@ repeating: dict[tuple[int, frozenset[Node]], object] = {}
 
 def cancel_calls(node: Node) -> None:
     """Cancel each current lease."""
-    hooks = node.cancel()
-    # In the Python twin a branch can slip in between the listing of leases and their flagging.
-    if node.closed:
-        hooks += node.cancel()
-    if hooks:
+    if hooks := node.cancel():
         node._fire(hooks)
 
 
@@ -63,10 +59,11 @@ class Canceller:
             spawn(chore)
 
     def _call_hooks(self) -> None:
-        self._busy = [node for node in self._busy if node.calls()]
-        reached = set(above(self._busy))
-        self._hooked = [node for node in self._hooked if node in reached]
-        closed = [node for node in self._hooked if node.closed]
+        self._busy = [node for node in self._busy if node.busy]
+        if not self._busy:
+            self._hooked = []
+        reached = set(above(node for node in self._busy if node.calls()))
+        closed = [node for node in self._hooked if node.closed and node in reached]
         in_use = set(above(node for node in below(closed) if not node.closed))
         for node in closed:
             if node not in in_use and node is not here.acting_for:
@@ -74,7 +71,8 @@ class Canceller:
 
     def _call_hook(self, node: Node) -> None:
         with node.pin():
-            if node.is_taken() or (hook := node.options.cancel) is None:
+            hook = node.options.cancel
+            if node.is_taken() or hook is None or node.fate is Fate.DETACHED:
                 return
             try:
                 act_for(node, partial(hook, node.value), cancelling=True)

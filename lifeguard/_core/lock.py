@@ -49,9 +49,18 @@ class Lock:
             raise
 
     def __exit__(self, *exc_info: object) -> None:
+        ticket = None
+        try:
+            ticket = self._innermost_block()
+            return ticket.release()
+        except BaseException:
+            (ticket or self._innermost_block()).release()
+            raise
+
+    def _innermost_block(self) -> Ticket:
         for ticket in reversed(self._granted()):
             if ticket.for_block and ticket.thread is here.thread:
-                return ticket.release()
+                return ticket
         raise RuntimeError("a Lock's `with` block must end on the thread where it began")
 
     def __reduce__(self) -> NoReturn:

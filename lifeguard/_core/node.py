@@ -148,7 +148,7 @@ class Node(Gate):
     def _lease_slowly(
         self, handle: Any, on_cancel: Callable[[], object] | None, handoff: bool
     ) -> Lease[Any]:
-        actors = acting()
+        actors = [] if handoff else acting()  # queued work would outlive the hook that queued it
         exempt = bool(actors) and (self.serves_all or self in above(actors))
 
         def refused() -> bool:

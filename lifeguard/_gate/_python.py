@@ -122,8 +122,17 @@ class Gate:
 
     def cancel(self) -> list[Hook]:
         """Flag every call as cancelled, and return the hooks of those that are still in."""
-        leases = [ref() for ref in list(self._leases)]
-        return [hook for lease in leases if lease is not None for hook in lease._flag()]
+        hooks: list[Hook] = []
+        seen: set[_Ref] = set()
+        # On a closed gate, look again: a branch can slip in before its trunk is flagged.
+        while (self.closed or not seen) and (
+            fresh := [r for r in list(self._leases) if r not in seen]
+        ):
+            seen.update(fresh)
+            for ref in fresh:
+                if (lease := ref()) is not None:
+                    hooks += lease._flag()
+        return hooks
 
     def attach(self, kept: object) -> None:
         """Keep an object alive until the current leases have ended."""
