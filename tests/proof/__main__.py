@@ -32,8 +32,8 @@ def inject(options):
     from .injection import INTRUDERS, OPERATIONS, at_every_line, then_exit_at_every_line
 
     def inject_one(name, intruder):
-        lines = then_exit_at_every_line(name) if options.exit else at_every_line(name, intruder)
-        return f"{lines} lines"
+        places = then_exit_at_every_line(name) if options.exit else at_every_line(name, intruder)
+        return f"{places} places"
 
     intruders = ["interrupt"] if options.exit else options.intruder or INTRUDERS
     names = options.names or OPERATIONS

@@ -31,6 +31,11 @@ def interrupt(stage):
     return raise_interrupt
 
 
+def interrupt_within_lines(stage):
+    """Interrupt as each built-in function returns, which is where CPython looks for a signal."""
+    return interrupt(stage)
+
+
 def _collector(garbage):
     """A function that drops what a list holds, as part of a cycle, and collects it."""
 
@@ -110,33 +115,49 @@ def fork(stage):
     return partial(on_another_thread, fork_and_check)
 
 
+_INTERRUPTS = (interrupt, interrupt_within_lines)
 _CLOSERS = (close_in_finalizer, close_in_signal_handler)
 INTRUDERS = {
-    each.__name__: each for each in (interrupt, collect_handles, collect_leases, *_CLOSERS, fork)
+    each.__name__: each for each in (*_INTERRUPTS, collect_handles, collect_leases, *_CLOSERS, fork)
 }
 
 
 class _Tracer:
-    """Calls `intrude` before the given line of lifeguard's, counting from 0."""
+    """Calls `intrude` at the given event of some kind in lifeguard's code, counting from 0."""
 
-    def __init__(self, stage, line, intrude):
+    def __init__(self, stage, kind, index, intrude):
         self.stage = stage
-        self.lines_left = line
+        self.kind = kind
+        self.left = index
         self.intrude = intrude
         self.place = None
+
+    def start(self):
+        sys.setprofile(self if self.kind == "c_return" else None)
+        sys.settrace(self)
+
+    def stop(self):
+        sys.settrace(None)
+        sys.setprofile(None)
 
     def __call__(self, frame, event, argument):
         code = frame.f_code
         if not code.co_filename.startswith(_PACKAGE):
             return None
-        if event == "line":
-            self.lines_left -= 1
-            if self.lines_left == -1:
+        if event == self.kind and not _is_known_gap(frame):
+            self.left -= 1
+            if self.left == -1:
                 self.place = f"{Path(code.co_filename).name}:{frame.f_lineno} in {code.co_name}"
                 self.intrude()
-            if code.co_name == "sleep" and "ring" in frame.f_locals:
-                self.stage.let_others_run()
+        if event == "line" and code.co_name == "sleep" and "ring" in frame.f_locals:
+            self.stage.let_others_run()
         return self
+
+
+def _is_known_gap(frame):
+    """The two lines before the `try` of `Lock.__exit__`, which no Python code can protect."""
+    code = frame.f_code
+    return code.co_qualname == "Lock.__exit__" and frame.f_lineno <= code.co_firstlineno + 2
 
 
 def _by_close(stage):
@@ -157,10 +178,10 @@ def _by_exit(stage):
 def _attempt(stage, function, tracer, *, expected, pin_traceback):
     """Returns whether the function ran to its end."""
     try:
-        sys.settrace(tracer)
+        tracer.start()
         function()
     except expected as error:
-        sys.settrace(None)
+        tracer.stop()
         stage.let_others_run()
         if lifeguard.ACCELERATED:  # even while the traceback lives
             stage.require(not any(h.leases for h in stage.handles), "a lease was left behind")
@@ -170,7 +191,7 @@ def _attempt(stage, function, tracer, *, expected, pin_traceback):
             traceback.clear_frames(error.__traceback__)  # frees locals in another order
         return False
     finally:
-        sys.settrace(None)
+        tracer.stop()
     return True
 
 
@@ -180,19 +201,19 @@ def _break_in(name, intruder, line, finish):
     sys.unraisablehook = lambda event: stage.require(False, f"ignored: {event.exc_value!r}")
     script = OPERATIONS[name](stage)
     function = next(script)
-    tracer = _Tracer(stage, line, intruder(stage))
-    expected = {interrupt: KeyboardInterrupt, **dict.fromkeys(_CLOSERS, ClosedError)}.get(
-        intruder, ()
-    )
+    kind = "c_return" if intruder is interrupt_within_lines else "line"
+    tracer = _Tracer(stage, kind, line, intruder(stage))
+    interrupts = intruder in _INTERRUPTS
+    expected = KeyboardInterrupt if interrupts else ClosedError if intruder in _CLOSERS else ()
     at_exit = finish is _by_exit
     attempt = partial(_attempt, stage, function, tracer, expected=expected, pin_traceback=at_exit)
     try:
         if on_another_thread(attempt) if stage.on_a_new_thread else attempt():
-            stage.require(not (tracer.place and intruder is interrupt), "Ctrl-C was swallowed")
+            stage.require(not (tracer.place and interrupts), "Ctrl-C was swallowed")
         stage.let_others_run()
         with suppress(expected):
             next(script, None)
-        if not (tracer.place or intruder is interrupt):
+        if not (tracer.place or interrupts):
             tracer.intrude()  # in case the operation ended first
         if stage.root.closed and not at_exit:
             unaided = soon(lambda: stage.root.destroyed)
@@ -202,13 +223,13 @@ def _break_in(name, intruder, line, finish):
         stage.require(False, traceback.format_exc())
     stage.balance()
     if stage.violations:
-        where = f"{intruder.__name__} before line {line} of {name} ({tracer.place})"
+        where = f"{intruder.__name__} at event {line} of {name} ({tracer.place})"
         raise Failure(f"{where}: " + "; ".join(stage.violations))
     return tracer.place is not None
 
 
 def at_every_line(name, intruder):
-    """Returns the number of lines."""
+    """Returns how many places it broke in at."""
     finishes = [_by_close, _by_shutdown] if intruder == "interrupt" else [_by_close]
     for line in count():
         for finish in finishes:
@@ -217,7 +238,7 @@ def at_every_line(name, intruder):
 
 
 def then_exit_at_every_line(name):
-    """Interrupt, then exit as if nothing had caught it. Returns the number of lines."""
+    """Interrupt, then exit as if nothing had caught it. Returns the number of places."""
     for line in count():
         if not in_fork(partial(_break_in, name, interrupt, line, _by_exit)):
             return line
