@@ -7,6 +7,7 @@ nothing that is not done refers to it.
 import atexit
 import gc
 import traceback
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -403,6 +404,8 @@ def _raises(kind, function):
 
 def run(examples, number, *, shrink=True):
     """Returns the number of examples. `number` is the seed."""
+    # Hypothesis looks for what refers to its generator, and cannot see into frozen objects.
+    warnings.filterwarnings("ignore", "It looks like `register_random`")
     options = settings(
         max_examples=examples,
         stateful_step_count=40,

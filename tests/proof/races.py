@@ -74,6 +74,23 @@ class OnCancel:
         self.ends.append(None)
 
 
+class EndlessCall:
+    """Ends only if it is interrupted. An interrupt that comes too early is lost, as SQLite's is."""
+
+    def __init__(self):
+        self.listening = []
+
+    def run(self, lease):
+        with lease as resource, resource.in_call():
+            self.listening.append(bell := Bell())
+            bell.get()
+
+    def interrupt(self, resource):
+        resource.interrupt()
+        for bell in self.listening[:]:
+            bell.put()
+
+
 @race
 def lease_against_close(ledger):
     a = ledger.handle("a")
@@ -217,22 +234,14 @@ def cancel_hook_against_destructor(ledger):
 
 @race
 def cancel_hook_against_waiting_close(ledger):
-    """The hook is lost unless it comes during the call, as SQLite's is."""
-    listening = []
+    endless = EndlessCall()
+    a = ledger.handle("a", cancel=endless.interrupt)
 
-    def interrupt(resource):
-        resource.interrupt()
-        for bell in listening[:]:
-            bell.put()
+    def call_unless_refused():
+        with suppress(ClosedError):
+            endless.run(a.lease())
 
-    a = ledger.handle("a", cancel=interrupt)
-
-    def endless_call():
-        with suppress(ClosedError), a.lease() as resource, resource.in_call():
-            listening.append(bell := Bell())
-            bell.get()
-
-    yield endless_call, partial(close, ledger, a, "a")
+    yield call_unless_refused, partial(close, ledger, a, "a")
 
 
 @race
@@ -289,23 +298,16 @@ def branch_against_close(ledger):
 
 @race
 def branch_against_cancel_hook(ledger):
-    listening = []
-
-    def interrupt(resource):
-        for bell in listening[:]:
-            bell.put()
-
-    a = ledger.handle("a", cancel=interrupt)
+    endless = EndlessCall()
+    a = ledger.handle("a", cancel=endless.interrupt)
     trunk = a.lease(handoff=True)
 
-    def endless_branch():
+    def branch():
         with trunk:
             lease = trunk.branch()
-        with lease:
-            listening.append(bell := Bell())
-            bell.get()
+        endless.run(lease)
 
-    yield endless_branch, partial(close, ledger, a, "a")
+    yield branch, partial(close, ledger, a, "a")
 
 
 @race
