@@ -11,6 +11,9 @@ from .. import feed as feeds
 from ..stage import Stage
 from ..subject import Sample, agree, load
 
+_MOST_TIMED_RUNS = 8
+_TIMING_SECONDS = 1
+
 
 def measure(stage: Stage) -> None:
     stage.allow(0)  # nothing is known yet about how slow this model is
@@ -28,13 +31,15 @@ def measure(stage: Stage) -> None:
     inputs = [f"{name} {array.dtype}{list(array.shape)}" for name, array in feed.items()]
     try:
         first = session.run(None, feed)
-        started = time.perf_counter()
-        second = session.run(None, feed)
-        run_seconds = time.perf_counter() - started
+        times: list[float] = []
+        while len(times) < _MOST_TIMED_RUNS and sum(times) < _TIMING_SECONDS:
+            started = time.perf_counter()
+            last = session.run(None, feed)
+            times.append(time.perf_counter() - started)
     except Exception as error:
         advice = "" if plan.inputs else " (choose others with --dim or --inputs)"
         stage.end("not run", f"the model does not run on {', '.join(inputs)}{advice}: {error}")
-    repeatable = agree(first, second)
+    repeatable = agree(first, last)
     Sample(feed, first if repeatable else None).save(plan)
     stage.report(
         version=onnxruntime.__version__,
@@ -42,7 +47,7 @@ def measure(stage: Stage) -> None:
         sizes=sizes,
         repeatable=repeatable,
         load_seconds=load_seconds,
-        run_seconds=run_seconds,
+        run_seconds=min(times),  # too long a figure would aim the trials past the end of a run
     )
     stage.arm()
 
