@@ -6,6 +6,7 @@
    waiting for any reason, the sweep is left parked, and the last lease out finishes it.
 """
 
+import sys
 import time
 from collections.abc import Sequence
 from math import inf
@@ -17,7 +18,7 @@ from .busy import describe_holders
 from .cancel import Canceller
 from .collector import in_collector
 from .log import log
-from .node import Node, owned
+from .node import Fate, Node, owned
 from .parking import sleep
 from .state import process
 from .sweep import Obstacle, Sweep, awaited, by_age, settle
@@ -50,6 +51,8 @@ def close(roots: Sequence[Node], cancel: bool, wait: bool, timeout: float) -> No
     try:
         nodes = mark(roots)
         busy = list(filter(_is_busy, nodes))
+        if process.halted and _is_too_late(nodes):
+            cancel = wait = False
         canceller = Canceller(busy) if cancel and busy else None
         if not wait or in_collector() or (busy and _is_leased_here(busy)):
             settle(nodes)
@@ -91,6 +94,11 @@ def close_logging_errors(node: Node, wait: bool = True) -> None:
             log(f"a destructor failed on closing {node.name!r}", error)
 
 
+def _is_too_late(nodes: list[Node]) -> bool:
+    """After the exit's deadline, whether a wait might be for a thread that will never run again."""
+    return sys.is_finalizing() or any(node.fate is Fate.ABANDONED for node in nodes)
+
+
 def _is_leased_here(nodes: list[Node]) -> bool:
     return any(mine for node in nodes for _, _, mine, _, _ in node.holders())
 
@@ -129,6 +137,6 @@ async def aclose(roots: Sequence[Node], cancel: bool, timeout: float) -> None:
 def is_held_by(task: object, node: Node) -> bool:
     """Whether a task has a lease on a node, or holds its Lock."""
     lock = node.options.lock
-    if lock is not None and any(ticket.task is task for ticket in lock._granted()):
+    if lock is not None and any(ticket.task_id == id(task) for ticket in lock._granted()):
         return True
     return bool(node.busy) and any(holder is task for _, holder, _, _, _ in node.holders())

@@ -68,11 +68,27 @@ def as_collector(function: Callable[..., object], *args: Any) -> None:
 
 
 def _collect(chore: Callable[[], object]) -> None:
-    def body() -> None:
-        here.collecting = True
-        keeping_errno(chore)
+    # One destructor can drop the next handle of a long chain, so these queue up and do not nest.
+    here.drops.append(chore)
+    if not here.collecting:
+        always(partial(keeping_errno, _work_off_drops), _stop_collecting)
 
-    always(body, partial(setattr, here, "collecting", here.collecting))
+
+def _work_off_drops() -> None:
+    failure = None
+    while here.drops:
+        here.collecting = True
+        try:
+            here.drops.pop()()
+        except BaseException as error:
+            failure = failure or error
+        here.collecting = False
+    if failure is not None:
+        raise failure
+
+
+def _stop_collecting() -> None:
+    here.collecting = False
 
 
 def keeping_errno(chore: Callable[[], object]) -> None:

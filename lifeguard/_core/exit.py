@@ -38,6 +38,10 @@ def set_exit_timeout(seconds: float | None) -> None:
     _timeout = checked_timeout(seconds, "seconds")
 
 
+def exit_timeout() -> float:
+    return _timeout
+
+
 def exiting() -> bool:
     """Whether the shutdown at interpreter exit has begun."""
     return process.exiting is not None

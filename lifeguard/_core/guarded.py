@@ -2,24 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial, update_wrapper
+from inspect import unwrap
 from typing import Any, TypeVar
 
 from .._gate import Guard, Lease
 from .atomic import always
 from .handle import Handle, find_handle
-from .options import wrong_type
+from .options import runs_later, wrong_type
 
 R = TypeVar("R")
-
-# The code flags of a generator, a coroutine and an asynchronous generator.
-_RUNS_LATER = 0x20 | 0x80 | 0x200
 
 
 def guarded(function: Callable[..., R]) -> Callable[..., R]:
     """Wrap a function so that each handle argument is leased, and replaced by its value."""
     if not callable(function):
         raise wrong_type("function", "callable", function)
-    if getattr(getattr(function, "__code__", None), "co_flags", 0) & _RUNS_LATER:
+    if runs_later(unwrap(function.func if isinstance(function, partial) else function)):
         raise TypeError(
             "guarded() cannot wrap a generator or an async function, whose body would run after "
             "the leases had ended; use `with handle.lease()` inside it"
@@ -30,6 +28,8 @@ def guarded(function: Callable[..., R]) -> Callable[..., R]:
 def guard(function: Callable[..., R], first: Handle[Any] | None) -> Callable[..., R]:
     """Like `guarded`, but leases `first` as well."""
     wrapper = Guard(function, partial(_call, function, first), first)
+    # Copied and pickled as a function is: by name.
+    vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
     return update_wrapper(wrapper, function, updated=())
 
 

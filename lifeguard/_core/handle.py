@@ -23,6 +23,7 @@ from .options import (
     StatusFunctions,
     choose,
     own_value,
+    runs_later,
     seconds,
     wrong_type,
 )
@@ -111,8 +112,8 @@ class Handle(Entrance[T_co], Closeable, Generic[T_co]):
     ) -> None:
         if type(value) is not int:
             value = own_value(value)
-        if not (destroy is None or callable(destroy)):
-            raise wrong_type("destroy", "callable or None", destroy)
+        if destroy is not None and (not callable(destroy) or runs_later(destroy)):
+            raise _not_a_plain_function("destroy", destroy)
         if owner is not None:
             owner = require_handle("owner", owner)
         options = PLAIN
@@ -270,6 +271,12 @@ def libraries_of(functions: Iterable[object]) -> list[Handle[Any]]:
     return found
 
 
+def _not_a_plain_function(parameter: str, given: object) -> TypeError:
+    if callable(given):
+        return TypeError(f"{parameter} cannot be a generator or async function: it would never run")
+    return wrong_type(parameter, "callable or None", given)
+
+
 def _name(name: object) -> str:
     if not isinstance(name, str):
         raise wrong_type("name", "a string or None", name)
@@ -286,8 +293,8 @@ def _options(
     at_exit: object,
     warn: bool,
 ) -> Options:
-    if not (cancel is None or callable(cancel)):
-        raise wrong_type("cancel", "callable or None", cancel)
+    if cancel is not None and (not callable(cancel) or runs_later(cancel)):
+        raise _not_a_plain_function("cancel", cancel)
     if not (lock is None or isinstance(lock, Lock)):
         raise wrong_type("lock", "a lifeguard.Lock or None", lock)
     if not (status is None or isinstance(status, StatusFunctions)):

@@ -22,12 +22,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def act_for(node: Node, function: Callable[[], T], *, cancelling: bool = False) -> T:
-    """Call a function that may lease what `node` depends on, even if that is closed."""
+def act_for(node: Node | None, function: Callable[[], T], *, cancelling: bool = False) -> T:
+    """Call a function that may lease what `node` depends on, even if that is closed.
+
+    With None, call one that has no such rights, even from within a hook.
+    """
     before = here.acting_for, here.cancelling
 
     def body() -> T:
-        here.acting_for, here.cancelling = node, cancelling or before[1]
+        here.acting_for, here.cancelling = node, cancelling
         return function()
 
     def restore() -> None:
@@ -48,8 +51,27 @@ class _Run:
         poke(self.lot)
 
 
-def fire(node: Node, hook: Hook) -> None:
-    """Run a lease's hook, unless it has run or been disarmed. The caller has pinned `node`."""
+def fire(node: Node, hooks: list[Hook]) -> None:
+    """Run leases' hooks, but not those that have run or been disarmed. `node` is pinned."""
+    pending = {id(hook): hook for hook in hooks if len(hook) == 1}
+    if (
+        node in here.hooks
+    ):  # a hook has cancelled again; nesting would go as deep as there are calls
+        here.hooks[node].update(pending)
+        return
+
+    def run_pending() -> None:
+        try:
+            here.hooks[node] = pending
+            while pending:
+                _fire_one(node, pending.popitem()[1])
+        finally:
+            here.hooks.pop(node, None)
+
+    always(run_pending, run_pending)
+
+
+def _fire_one(node: Node, hook: Hook) -> None:
     run = _Run()
 
     def body() -> None:

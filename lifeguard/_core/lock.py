@@ -30,20 +30,20 @@ class Lock:
     """
 
     __module__ = "lifeguard"
-    __slots__ = ("__weakref__", "_deferred", "_serial", "_sleepers", "_tickets")
+    __slots__ = ("__weakref__", "_blocks", "_deferred", "_serial", "_sleepers", "_tickets")
 
     def __init__(self) -> None:
         self._serial = next(_serials)  # several locks are taken in this order
         self._tickets: dict[Ticket, None] = {}
+        self._blocks: dict[Ticket, None] = {}  # those of `with` blocks, which outlast a fork
         self._sleepers: Lot = {}
         self._deferred: Lot = {}  # destructors that run when the lock is next free
         _locks.add(self)
 
     def __enter__(self) -> None:
-        ticket = Ticket(self, for_block=True)
+        ticket = Ticket(self)
         try:
-            ticket.wait()
-            return
+            return self._begin_block(ticket)
         except BaseException:
             ticket.release()
             raise
@@ -57,9 +57,13 @@ class Lock:
             (ticket or self._innermost_block()).release()
             raise
 
+    def _begin_block(self, ticket: Ticket) -> None:
+        self._blocks[ticket] = None
+        ticket.wait()
+
     def _innermost_block(self) -> Ticket:
-        for ticket in reversed(self._granted()):
-            if ticket.for_block and ticket.thread is here.thread:
+        for ticket in reversed(list(self._blocks)):
+            if ticket.thread is here.thread:
                 return ticket
         raise RuntimeError("a Lock's `with` block must end on the thread where it began")
 
@@ -76,13 +80,12 @@ class Lock:
 class Ticket:
     """One hold on a Lock, or one place in its queue. Always release it, granted or not."""
 
-    __slots__ = ("for_block", "granted", "lock", "task", "thread")
+    __slots__ = ("granted", "lock", "task_id", "thread")
 
-    def __init__(self, lock: Lock, *, for_block: bool = False) -> None:
+    def __init__(self, lock: Lock) -> None:
         self.lock = lock
-        self.for_block = for_block
         self.thread = here.thread
-        self.task = current_task()
+        self.task_id = id(current_task())  # not the task, which would keep its own lease alive
         self.granted = False
 
     def wait(self, unless: Callable[[], object] = bool, deadline: float = math.inf) -> bool:
@@ -102,6 +105,7 @@ class Ticket:
 
     def release(self) -> None:
         self.lock._tickets.pop(self, None)
+        self.lock._blocks.pop(self, None)
         self._wake()
 
     def _take_turn(self) -> bool:
@@ -122,8 +126,8 @@ class Ticket:
 
 
 def reset_locks() -> None:
-    """In a forked child, forget every thread but this one."""
+    """In a forked child, free every lock: even this thread may never return to its lease."""
     for lock in list(_locks):
-        lock._tickets = {ticket: None for ticket in lock._tickets if ticket.thread is here.thread}
+        lock._tickets.clear()
         lock._sleepers.clear()
         lock._deferred.clear()

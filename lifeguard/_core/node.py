@@ -29,7 +29,7 @@ from .._gate import Gate, Hook, Lease
 from .atomic import vote
 from .collector import as_collector
 from .hooks import disarm, fire
-from .lock import Ticket
+from .lock import Lock, Ticket
 from .options import PLAIN, Options
 from .parking import Lot, poke
 from .state import here, process
@@ -176,7 +176,7 @@ class Node(Gate):
     ) -> Lease[Any]:
         # The lock comes first, so that a close never waits for a lease that waits for the lock.
         # A branch locks when entered: its trunk's thread would hold the lock against it.
-        lock = None if handoff or trunk or here.cancelling else self.options.lock
+        lock = None if handoff or trunk else self._lock_to_take()
         ticket = None if lock is None else Ticket(lock)
         lease = None
         try:
@@ -199,6 +199,13 @@ class Node(Gate):
             self._lapsed()
         raise self.refusal()
 
+    def _lock_to_take(self) -> Lock | None:
+        """A cancel hook does without a lock that the call it is to interrupt may hold."""
+        lock, actor = self.options.lock, here.acting_for
+        if lock is None or actor is None or not here.cancelling:
+            return lock
+        return None if any(node.options.lock is lock for node in above([actor])) else lock
+
     def _entering(self, lease: Lease[Any]) -> None:
         if lease._handle is None:
             return
@@ -206,8 +213,8 @@ class Node(Gate):
             raise self.refusal()
         if (on_use := self.options.on_use) is not None:
             on_use()
-        lock, ticket = self.options.lock, lease._ticket
-        if lock is None or here.cancelling or (ticket and ticket.thread is here.thread):
+        lock, ticket = self._lock_to_take(), lease._ticket
+        if lock is None or (ticket and ticket.thread is here.thread):
             return
         if ticket is not None:
             ticket.release()
@@ -218,7 +225,7 @@ class Node(Gate):
             self._lapsed()
 
     def _ended(self, hook: Hook | None, ticket: Ticket | None) -> None:
-        if hook is not None:
+        if hook:  # the collector empties the hook of a lease that it takes
             disarm(hook)
         if ticket is not None:
             ticket.release()
@@ -231,8 +238,7 @@ class Node(Gate):
     def _fire(self, hooks: list[Hook]) -> None:
         with self.pin():
             if not self.is_taken():
-                for hook in hooks:
-                    fire(self, hook)
+                fire(self, hooks)
 
     def _cut_off(self) -> None:
         if is_cut_off():

@@ -92,6 +92,7 @@ class Options:
 
 PLAIN = Options()
 
+_RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 _POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
 
 
@@ -114,6 +115,11 @@ def _is_pointer(value: object) -> bool:
         is_data = isinstance(value, backend.FFI.CData)
         return is_data and backend.typeof(value).kind in ("pointer", "function")
     return isinstance(value, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+
+
+def runs_later(function: object) -> bool:
+    """Whether this is a generator or async function, whose call returns before its body runs."""
+    return bool(getattr(getattr(function, "__code__", None), "co_flags", 0) & _RUNS_LATER)
 
 
 def wrong_type(parameter: str, expected: str, given: object) -> TypeError:

@@ -10,13 +10,19 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from functools import partial
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from .exit import afterwards, run_exit
+from .background import spawn
+from .collector import in_collector
+from .exit import afterwards, exit_timeout, run_exit
+from .log import log
 from .options import wrong_type
+from .shutdown import shutdown
 from .state import process
 
 _earlier: dict[int, Any] = {}
@@ -44,7 +50,11 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     if not afterwards:
         afterwards.append(partial(_pass_on, number))
+        spawn(_hurry_the_unwinding)
     if process.exiting is not None:
+        return
+    if in_collector() or any(f.f_code.co_name == "__del__" for f, _ in walk_stack(frame)):
+        spawn(partial(_send_again, number))  # an exception would be swallowed here
         return
     try:
         vars(threading)["_register_atexit"](run_exit)
@@ -52,6 +62,24 @@ def _handle(number: int, frame: FrameType | None) -> None:
         run_exit()
     else:
         raise SystemExit(128 + number)
+
+
+def _send_again(number: int) -> None:
+    time.sleep(0.01)
+    if process.exiting is None:
+        os.kill(os.getpid(), number)
+
+
+def _hurry_the_unwinding() -> None:
+    """The main thread may be waiting for a call on another, as the end of `asyncio.run` does."""
+    deadline = time.monotonic() + exit_timeout()
+    while process.exiting is None:
+        time.sleep(0.05)
+        if time.monotonic() >= deadline:
+            break
+    if process.exiting is None:
+        for error in shutdown(timeout=0).errors:
+            log("a destructor failed", error)
 
 
 def _pass_on(number: int) -> None:

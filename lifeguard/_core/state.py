@@ -5,9 +5,13 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from .._gate.per_thread import PerThread
+
 if TYPE_CHECKING:
+    from .._gate import Hook
     from .node import Node
 
 
@@ -37,11 +41,12 @@ class Thread:
 
 
 class _Here(threading.local):
-    def __init__(self) -> None:
-        self.thread = Thread()
-        self.collecting = False  # working for a dropped handle or lease
-        self.acting_for: Node | None = None  # running its cancel hook or status function
-        self.cancelling = False  # ... and it is a cancel hook
+    thread = PerThread(Thread)
+    collecting = False  # working for a dropped handle or lease
+    drops: PerThread[list[Callable[[], object]]] = PerThread(list)  # such work, still to be done
+    acting_for: Node | None = None  # running its cancel hook or status function
+    cancelling = False  # ... and it is a cancel hook
+    hooks: PerThread[dict[Node, dict[int, Hook]]] = PerThread(dict)  # on_cancel hooks still to run
 
 
 class _Process:

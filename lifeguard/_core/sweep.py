@@ -123,9 +123,11 @@ class Sweep:
 
     def _try(self, node: Node, is_ours: bool) -> Obstacle | None:
         """Try to destroy a node. None if there is nothing more for this sweep to do about it."""
+        if node in self.spared:
+            return None
         if node in claims:
             return _at(node, lambda: node in claims)
-        if node.fate is Fate.ABANDONED or node in self.spared:
+        if node.fate is Fate.ABANDONED:
             return None
         if node.busy:
             if is_ours:
@@ -135,6 +137,10 @@ class Sweep:
         if node.holds:
             # Its last holder will come back to it, unless that is a child being refused just now.
             return _AGAIN if node.busy or not node.holds else None
+
+        if node.is_share or (node.fate is Fate.DETACHED and node.options.status is None):
+            try_destroy(node, self._failed)  # no code of the library's runs
+            return _AGAIN
 
         lock, place = node.options.lock, node.options.place
         is_here = place is None or place.is_here()

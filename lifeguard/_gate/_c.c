@@ -47,7 +47,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
-    PyObject *function, *slowly, *first, *dict;
+    PyObject *function, *slowly, *first, *dict, *weak_references;
 } Guard;
 
 /* `__enter__` or `__exit__` of a lease; with no lease, the descriptor on the class. A `with` block
@@ -149,6 +149,9 @@ find_task(PyThreadState *state, PyObject **task)
         return 0;
     }
     if (running_loop == NULL) {
+        if (Py_IsFinalizing()) { /* sys.modules may be gone */
+            return 0;
+        }
         PyObject *asyncio = PyDict_GetItemWithError(PyImport_GetModuleDict(), asyncio_name);
         if (asyncio == NULL) {
             return PyErr_Occurred() ? -1 : 0;
@@ -1004,6 +1007,7 @@ static void
 guard_dealloc(Guard *self)
 {
     PyObject_GC_UnTrack(self);
+    PyObject_ClearWeakRefs((PyObject *)self);
     Py_XDECREF(self->function);
     Py_XDECREF(self->slowly);
     Py_XDECREF(self->first);
@@ -1028,6 +1032,7 @@ static PyTypeObject GuardType = {
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_vectorcall_offset = offsetof(Guard, vectorcall),
     .tp_dictoffset = offsetof(Guard, dict),
+    .tp_weaklistoffset = offsetof(Guard, weak_references),
     .tp_new = guard_new,
     .tp_call = PyVectorcall_Call,
     .tp_descr_get = (descrgetfunc)guard_get,

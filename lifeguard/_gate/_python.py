@@ -23,6 +23,8 @@ from collections.abc import Callable
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeAlias, TypeVar, final
 
+from .per_thread import PerThread
+
 T_co = TypeVar("T_co", covariant=True)
 
 # `[on_cancel]`. The core appends to it to decide between running the hook and disarming it.
@@ -41,9 +43,8 @@ _baggage: dict[_Ref | None, list[Any]] = {}
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        # Compared by identity, since a new thread may get a dead one's id.
-        self.token = [threading.get_ident()]
+    # Compared by identity, since a new thread may get a dead one's id.
+    token = PerThread(lambda: [threading.get_ident()])
 
 
 _thread = _Thread()

@@ -75,7 +75,8 @@ class Unloader:
                 self._handles.clear()  # its end cannot be seen, so never unload
             else:
                 self._forget_gone()
-                self._callers[thread] = weakref.ref(visit, self._visit_ended)
+                # Not twice: a visit made while the thread's locals are being cleared never dies.
+                self._callers.setdefault(thread, weakref.ref(visit, self._visit_ended))
         self._local.visit = visit
 
     def unload(self, _value: object) -> None:
@@ -110,8 +111,8 @@ class Unloader:
 
     def _forget_gone(self) -> int:
         """Returns the number of callers left."""
-        for thread, visit in list(self._callers.items()):
-            if visit() is None and thread.is_gone():
+        for thread in list(self._callers):
+            if thread.is_gone():
                 self._callers.pop(thread, None)
         return len(self._callers)
 

@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from functools import partial
+from operator import methodcaller
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from .._core.atomic import always
 from .._core.collector import in_collector
 from .._core.handle import Handle, HandleLike
+from .._core.hooks import act_for
 from .._core.log import log
 from .._core.node import Node
 from .._core.options import Background, Place, wrong_type
@@ -81,14 +83,8 @@ class _Task(Future[R]):
     _lease: Lease[Any] | None = None
     _call: Callable[[], R] | None
 
-    def cancel(self) -> bool:
-        if not super().cancel():
-            return False
+    def _let_go(self) -> None:
         self._call = None
-        self._release()
-        return True
-
-    def _release(self) -> None:
         lease, self._lease = self._lease, None
         if lease is not None:
             lease.release()
@@ -108,11 +104,14 @@ class _Task(Future[R]):
                 except BaseException as error:
                     settle = partial(self.set_exception, error)
                 del call
-                self._release()
+                self._let_go()
                 settle()
         finally:
             workers.running.discard(threading.get_ident())
             self = settle = None  # type: ignore[assignment]  # a traceback may hold this frame
+
+
+_let_go = methodcaller("_let_go")
 
 
 class _Elsewhere(Background):
@@ -165,13 +164,14 @@ class ThreadPool(Handle[object], Executor):
         task: _Task[R] = _Task()
         task._call = partial(fn, *args, **kwargs)
         try:
-            task._lease = self.lease(on_cancel=task.cancel, handoff=True)
-            if task.cancelled():  # before it knew its lease
-                task._release()
+            # Cancelling runs the user's callbacks, which do not get the rights of a cancel hook.
+            task._lease = self.lease(on_cancel=partial(act_for, None, task.cancel), handoff=True)
+            task.add_done_callback(_let_go)  # the first: a later one may wait for the pool
             self._place.post(partial(task._run, self._node, self._place))
             return task
         except BaseException:  # after Ctrl-C, `shutdown()` must not wait for a task never queued
-            task.cancel()
+            if task.cancel():
+                task._let_go()
             raise
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

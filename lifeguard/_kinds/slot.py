@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from .._core.atomic import always, vote
 from .._core.close import close
 from .._core.handle import Closeable, Handle, HasHandle, require_handle
-from .._core.node import DONE, Node, is_cut_off
+from .._core.node import DONE, Node, is_cut_off, owned
 from .._core.options import OFF_LOOP
 from .._errors import ClosedError
 from .._gate import Lease
@@ -65,8 +65,8 @@ class Slot(Closeable, Generic[V]):
         while True:
             ballot = self._open_ballot()
             old = _handle(ballot[0])._node
-            if old is node:
-                raise ValueError(f"{node.name!r} is the current version already")
+            if node in owned([old]):
+                raise ValueError(f"{node.name!r} is the current version, or is owned by it")
             self._draining[old] = None  # before the vote, so that a close cannot miss it
             retire = partial(self._retire, ballot, old, successor)
             if always(partial(vote, ballot, successor), retire) is successor:
@@ -88,6 +88,7 @@ class Slot(Closeable, Generic[V]):
     def _retire(self, ballot: list[Any], old: Node, successor: list[Any]) -> None:
         if len(ballot) > 1 and ballot[1] is successor:
             self._recent = successor
+            _keep_off_loops(old)  # it may have gained children
             close([old], cancel=False, wait=False, timeout=inf)
 
     def _ballot(self) -> list[Any]:
@@ -122,12 +123,16 @@ def _share(version: Any) -> Any:
 
 
 def _adopt(version: object) -> Node:
-    """Check a new version, and keep its destructor off event loops: any request may end up last."""
     node = _handle(version)._node
-    resource = node.resource
-    with node.pin():
-        if node.is_taken() or node.closed:
-            raise node.refusal()
-        if resource.options.place is None and resource.destroy is not None:
-            resource.options = replace(resource.options, place=OFF_LOOP)
+    if node.closed:
+        raise node.refusal()
+    _keep_off_loops(node)
     return node
+
+
+def _keep_off_loops(version: Node) -> None:
+    """Any request may be the last lease out, and so be left to run these destructors."""
+    for node in owned({version, version.resource}):
+        with node.pin():
+            if not node.is_taken() and node.options.place is None and node.destroy is not None:
+                node.options = replace(node.options, place=OFF_LOOP)

@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import ctypes
 import gc
 import logging
@@ -6,7 +8,7 @@ import warnings
 
 import pytest
 
-from lifeguard import Handle, Scope
+from lifeguard import Handle, Lock, Scope
 from tests.calls import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -85,6 +87,39 @@ def test_warnings_as_errors_do_not_stop_a_pass():
         print(len(gone), errors.count(ResourceWarning))
     """
     assert run_clean(code) == ["3000 3000"]
+
+
+def test_long_chain_of_drops_does_not_nest(gone):
+    handle = None
+    for index in range(3000):
+        handle, previous = Handle(index, gone.append, warn=False), handle
+        handle.keep("source", [previous])
+    del handle, previous
+    assert gone == list(range(3000))[::-1]
+
+
+def test_collected_lease_with_a_hook_frees_its_lock_and_finishes_a_close(gone):
+    handle = gone("a", lock=Lock())
+    lease = handle.lease(on_cancel=print)
+    handle.close(cancel=False)
+    make_garbage(lease)
+    del lease
+    gc.collect()
+    assert gone == ["a"]
+
+
+def test_abandoned_task_gives_up_a_locked_lease(gone):
+    async def call():
+        with handle.lease():
+            await asyncio.Event().wait()
+
+    with gone("a", lock=Lock()) as handle, contextlib.closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(call())
+        loop.run_until_complete(asyncio.sleep(0))
+        assert handle.leases == 1
+        del task
+        gc.collect()
+        assert handle.leases == 0
 
 
 def test_finally_of_a_collected_generator_sees_a_live_resource(gone):

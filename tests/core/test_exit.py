@@ -33,6 +33,33 @@ def test_busy_handle_is_named_in_one_line_and_never_deallocated():
     assert result.stderr == "lifeguard: still busy at exit, so not destroyed: 'busy', 'need'\n"
 
 
+def test_close_of_an_abandoned_handle_does_not_wait():
+    code = """
+        class Model:
+            def __del__(self): self.handle.close()
+        lifeguard.set_exit_timeout(0)
+        sys.model = model = Model()
+        model.handle = make("busy")
+        call_in_thread(model.handle, cancellable=False)
+    """
+    result = run("import atexit; atexit.register(lambda: model.handle.close())" + script(code))
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (0, "", 1)
+
+
+def test_lease_in_the_very_last_collection():
+    code = """
+        import contextvars
+        contextvars.ContextVar("makes a context").set(1)
+        class Cycle:
+            def __del__(self):
+                try: self.handle.lease()
+                except: pass
+        os.late = cycle = Cycle()
+        cycle.handle, cycle.itself = make("a"), cycle
+    """
+    assert run_clean(script(code)) == ["a"]
+
+
 def test_leak_skips_the_destructor_and_those_it_depends_on():
     code = """
         need = make("need")

@@ -83,6 +83,19 @@ def test_reused_handle_forgets_other_threads_leases_and_locks():
     ]
 
 
+def test_lock_held_by_the_forking_thread_is_free_in_the_child():
+    code = """
+        def child():
+            thread = threading.Thread(target=lambda: make("new", lock=lock).close())
+            thread.start()
+            thread.join()
+        lock = lifeguard.Lock()
+        with make("a", lock=lock) as a, lock, a.lease():
+            in_child(child)
+    """
+    assert run_clean(forking(code)) == ["new", "child status 0", "a"]
+
+
 def test_fork_inside_a_lease():
     code = """
         with make("a", warn=False).lease():

@@ -1,6 +1,10 @@
+import contextlib
+import copy
 import ctypes
 import logging
+import pickle
 import types
+import weakref
 
 import cffi
 import pytest
@@ -55,6 +59,20 @@ def test_binds_only_if_the_function_does():
         assert (number.doubled(), number.c_abs(number)) == (-6, 3)
 
 
+@guarded
+def at_module_level():
+    pass
+
+
+def test_is_copied_and_pickled_like_a_function():
+    for same in (
+        copy.deepcopy,
+        lambda f: pickle.loads(pickle.dumps(f)),
+        lambda f: weakref.ref(f)(),
+    ):
+        assert same(at_module_level) is at_module_level
+
+
 def test_cffi_pointer_is_not_read_through():
     ffi = cffi.FFI()
     ffi.cdef("struct request { int handle; };")
@@ -69,6 +87,6 @@ def test_refuses_what_would_run_after_the_lease():
     def generator():
         yield
 
-    for function in (coroutine, generator, 3):
+    for function in (coroutine, generator, contextlib.contextmanager(generator), 3):
         with pytest.raises(TypeError):
             guarded(function)

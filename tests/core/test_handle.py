@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import ctypes
 import math
@@ -84,6 +85,7 @@ def test_copied_pointer_keeps_its_target():
     ("options", "error"),
     [
         ({"destroy": 3}, TypeError),
+        ({"destroy": asyncio.sleep}, TypeError),
         ({"owner": object()}, TypeError),
         ({"owner": types.SimpleNamespace(handle=3)}, TypeError),
         ({"needs": [3]}, TypeError),
@@ -97,7 +99,7 @@ def test_copied_pointer_keeps_its_target():
         ({"after_fork": "reload"}, ValueError),
         ({"at_exit": None}, ValueError),
     ],
-    ids=str,
+    ids=lambda case: next(iter(case)) if isinstance(case, dict) else None,
 )
 def test_bad_input_changes_nothing(options, error, gone):
     with Scope() as scope:

@@ -1,5 +1,6 @@
 import copy
 import os
+import sys
 import sysconfig
 import threading
 import weakref
@@ -151,6 +152,17 @@ def test_on_cancel_may_release_its_lease_or_fail(gone, caplog):
     assert "ZeroDivisionError" in caplog.text
     failing.release()
     assert gone == ["a"]
+
+
+def test_system_exit_in_one_on_cancel_does_not_stop_the_others(gone):
+    with gone("a") as handle:
+        hooks = [lambda: gone.append("hook"), sys.exit, lambda: gone.append("hook")]
+        leases = [handle.lease(on_cancel=hook) for hook in hooks]
+        with pytest.raises(SystemExit):
+            handle.cancel()
+        assert gone == ["hook", "hook"]
+        for lease in leases:
+            lease.release()
 
 
 @pytest.mark.parametrize("cancel", [False, True])

@@ -79,6 +79,26 @@ def test_timeout_covers_the_lock(gone):
     assert gone == ["idle", "busy"]
 
 
+def test_closing_a_share_does_not_need_the_lock(gone):
+    with gone("a", lock=Lock()) as handle, Call(handle):
+        handle.share().close(timeout=0)
+        assert handle.refs == 1
+
+
+def test_cancel_hook_does_without_no_other_lock(gone):
+    def hook():
+        with other.lease():
+            gone.append("hook")
+
+    lock = Lock()
+    with gone("a") as handle, gone("other", lock=lock) as other, handle.lease(on_cancel=hook):
+        with lock:
+            canceller = in_thread(handle.cancel)
+            until(lambda: len(lock._tickets) == 2)
+            assert gone == []
+        canceller.result(LIMIT)
+
+
 def test_collector_defers_to_any_holder(gone):
     lock = Lock()
     with gone("busy", lock=lock) as busy:

@@ -48,6 +48,14 @@ def test_caller_does_not_wait_for_its_own_lease():
     assert run_clean(script(code)) == ["['a']", "a", "['b']", "b"]
 
 
+def test_shutdown_from_within_a_destructor():
+    code = """
+        other = make("other")
+        lifeguard.Handle(1, lambda _: print(lifeguard.shutdown().destroyed)).close()
+    """
+    assert run_clean(script(code)) == ["other", "['other']"]
+
+
 def test_deadline_bounds_the_drain_and_not_a_destructor():
     code = """
         pool = lifeguard.ThreadPool(1, name="pool")

@@ -42,6 +42,33 @@ def test_earlier_handler_is_called_last(action, status):
     assert outcome(install) == (status, [*ORDERLY, "15"])
 
 
+def test_signal_in_a_dropped_handles_destructor_is_not_lost():
+    code = """
+        lifeguard.close_on_signals()
+        a = make("a")
+        lifeguard.Handle(signal.SIGTERM, signal.raise_signal, warn=False)
+        while True:
+            time.sleep(0.01)
+    """
+    result = run(script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (-15, "a\n", "")
+
+
+def test_unwinding_that_waits_for_a_call_is_helped_along():
+    code = """
+        lifeguard.close_on_signals()
+        lifeguard.set_exit_timeout(0.2)
+        call_in_thread(a := make("a"))
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            while not a.destroyed:
+                time.sleep(0.01)
+    """
+    result = run(script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (-15, "call over\na\n", "")
+
+
 def test_signal_while_joining_threads():
     code = """
         lifeguard.close_on_signals()

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import signal
+import threading
 from ctypes import c_int, c_void_p
 
 import cffi
@@ -81,6 +82,18 @@ def test_unload_waits_for_a_thread_that_called_in(path, through):
             call = library.function("visit", None, []) if through == "function" else use_a_share
             pool.submit(call).result(LIMIT)
         assert library.mapped
+    until(lambda: not library.mapped)
+
+
+def test_unload_after_a_handle_in_a_threads_locals(path):
+    def work():
+        local.handle = Handle(new(), free, warn=False)
+
+    local = threading.local()
+    with Library(path, unload=True) as library, ThreadPool(1) as pool:
+        new = library.function("pool_new", c_void_p, [])
+        free = library.function("pool_free", None, [c_void_p])
+        pool.submit(work).result(LIMIT)
     until(lambda: not library.mapped)
 
 

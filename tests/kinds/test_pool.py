@@ -50,6 +50,24 @@ def test_cancelled_future_gives_up_its_lease():
         finish.set()
 
 
+def test_callbacks_of_cancelled_tasks_may_close_the_pool_but_not_get_in():
+    def callback(_):
+        pool.close()
+        try:
+            pool.lease().release()
+        except ClosedError:
+            refused.append(1)
+
+    pool, refused = ThreadPool(1), []
+    finish = occupy(pool)
+    for _ in range(300):
+        pool.submit(int).add_done_callback(callback)
+    pool.close(wait=False)
+    assert (pool.leases, len(refused)) == (1, 300)
+    finish.set()
+    until(lambda: pool.destroyed)
+
+
 def test_workers_are_gone_with_their_tls_destructors(path):
     library = ctypes.CDLL(path)
     for cycle in range(1, 11):

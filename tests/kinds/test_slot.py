@@ -47,7 +47,13 @@ def test_refused_swap_changes_nothing():
         pass
     with Handle(1, None) as first, Handle(2, None) as second:
         with Slot(first) as slot:
-            for new, error in [(first, ValueError), (closed, ClosedError), (4, TypeError)]:
+            child = Handle(5, None, owner=first)
+            for new, error in [
+                (first, ValueError),
+                (child, ValueError),
+                (closed, ClosedError),
+                (4, TypeError),
+            ]:
                 with pytest.raises(error):
                     slot.swap(new)
             with slot.lease() as value:
@@ -100,14 +106,18 @@ def test_concurrent_swaps_fail_no_lease_and_lose_no_version():
     assert gone == set(range(1001))
 
 
-def test_version_is_not_destroyed_on_an_event_loop():
+def test_version_and_its_children_are_not_destroyed_on_an_event_loop():
     threads = []
 
     async def main():
-        async with Slot(Handle(1, lambda _: threads.append(threading.get_ident()))) as slot:
+        def destroy(_):
+            threads.append(threading.get_ident())
+
+        async with Slot(version := Handle(1, destroy)) as slot:
+            child = Handle(1, destroy, owner=version)
             with slot.lease():
                 slot.swap(Handle(2, None))
-            until(lambda: threads)
+            until(lambda: child.destroyed and version.destroyed)
 
     asyncio.run(main())
-    assert threads != [threading.get_ident()]
+    assert threading.get_ident() not in threads
