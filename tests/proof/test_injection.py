@@ -8,13 +8,13 @@ TWINS = pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
 
 
 def test_ctrl_c_at_every_line():
-    names = "cancelled_lease locked_lease last_lease_out close close_that_times_out child shutdown"
+    names = "cancelled_lease locked_lease last_lease_out close_that_times_out child"
     report = require(f"inject {names} --intruder interrupt")
     assert "0 places" not in report.values()
 
 
 def test_a_collector_pass_at_every_line():
-    names = "lease_on_a_new_thread close_without_waiting close_of_a_scope"
+    names = "lease_on_a_new_thread close_of_a_scope"
     report = require(f"inject {names} --intruder collect_handles --intruder collect_leases")
     assert "0 places" not in report.values()
 

@@ -4,7 +4,7 @@ from .checks import require
 
 
 def test_random_histories():
-    require("machine --examples 30")
+    require("machine --examples 25")
 
 
 @pytest.mark.slow

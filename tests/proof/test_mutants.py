@@ -10,7 +10,7 @@ from .mutants import MUTANTS
 EARLY = "destroyed during a call|which is destroyed"
 
 QUICK = [
-    ("no_drain", "explore lease_against_close", EARLY),
+    ("no_drain", "inject close_under_its_own_lease --intruder collect_handles", EARLY),
     ("no_closed_check", "soak --seconds 60", "got in after close|NoneType"),
     ("parent_first", "inject close --intruder interrupt", "went before"),
     ("shared_status", "machine", "destroyed twice|which is destroyed|went before"),
@@ -19,7 +19,7 @@ QUICK = [
 MORE = [
     ("no_drain", "machine", "did not wait|destroyed early|leases"),
     ("no_drain", "soak --seconds 60", f"{EARLY}|NoneType"),
-    ("no_drain", "inject close_under_its_own_lease --intruder collect_handles", EARLY),
+    ("no_drain", "explore lease_against_close", EARLY),
     ("no_closed_check", "explore lease_against_close", "got in after close|NoneType"),
     ("no_closed_check", "machine", "got in after close"),
     ("closed_check_apart_from_admission", "explore lease_against_close", f"{EARLY}|NoneType"),

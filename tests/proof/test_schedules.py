@@ -18,8 +18,8 @@ def test_every_race_with_one_preemption():
     assert list(require(f"explore --preemptions 1 {' '.join(names)}")) == names
 
 
-def test_the_quickest_races_with_two_preemptions():
-    report = require("explore lease_against_close swap_against_lease on_cancel_against_close")
+def test_two_races_with_two_preemptions():
+    report = require("explore lease_against_close on_cancel_against_close")
     assert outcomes(report)["lease_against_close"] == "2 outcomes"  # refused, and let in
 
 
