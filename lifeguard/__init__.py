@@ -7,7 +7,7 @@ import typing as _typing
 
 from ._core.exit import exiting, set_exit_timeout
 from ._core.guarded import guarded
-from ._core.handle import Handle, HasHandle, Scope
+from ._core.handle import Closeable, Handle, HasHandle, Scope
 from ._core.lock import Lock
 from ._core.shutdown import ShutdownReport, ashutdown, shutdown
 from ._core.signals import close_on_signals
@@ -30,6 +30,7 @@ __all__ = [
     "ACCELERATED",
     "BusyError",
     "CallCancelledError",
+    "Closeable",
     "ClosedError",
     "DeadlineError",
     "DestroyError",

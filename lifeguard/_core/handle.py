@@ -40,12 +40,18 @@ HandleLike: TypeAlias = "Handle[Any] | HasHandle[Any]"
 
 
 class Closeable:
-    """The close methods, for whatever can say which nodes to close."""
+    """A base that gives a class with a `handle` attribute the close methods of that handle."""
 
+    __module__ = "lifeguard"
     __slots__ = ()
 
-    def _roots(self) -> list[Node]:
-        raise NotImplementedError
+    def _nodes_to_close(self) -> list[Node]:
+        return [require_handle("a Closeable", self)._node]
+
+    @property
+    def closed(self) -> bool:
+        """Whether close has begun on this reference."""
+        return require_handle("a Closeable", self)._node.closed
 
     def close(
         self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
@@ -57,16 +63,13 @@ class Closeable:
         finishes the job. Raises DestroyError if destructors failed.
         """
         limit = inf if timeout is None else seconds(timeout)
-        close(self._roots(), cancel, wait, limit)
+        close(self._nodes_to_close(), cancel, wait, limit)
 
     def aclose(
         self, *, cancel: bool = True, timeout: float | None = None
     ) -> Coroutine[Any, Any, None]:
         """Like `close`, without blocking the event loop. A task never waits for its own lease."""
-        return self._aclose(cancel, seconds(timeout))
-
-    async def _aclose(self, cancel: bool, limit: float) -> None:
-        await aclose(self._roots(), cancel, limit)
+        return _aclose(self, cancel, seconds(timeout))
 
     def __enter__(self) -> Self:
         return self
@@ -79,6 +82,10 @@ class Closeable:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+async def _aclose(closeable: Closeable, cancel: bool, timeout: float) -> None:
+    await aclose(closeable._nodes_to_close(), cancel, timeout)
 
 
 class Handle(Entrance[T_co], Closeable, Generic[T_co]):
@@ -138,7 +145,7 @@ class Handle(Entrance[T_co], Closeable, Generic[T_co]):
             node.slow = True
         link(self, node, owner, status)
 
-    def _roots(self) -> list[Node]:
+    def _nodes_to_close(self) -> list[Node]:
         return [self._node]
 
     def share(self, *, owner: HandleLike | None = None, name: str | None = None) -> Handle[T_co]:
@@ -187,7 +194,6 @@ class Handle(Entrance[T_co], Closeable, Generic[T_co]):
 
     @property
     def closed(self) -> bool:
-        """Whether close has begun on this reference."""
         return self._node.closed
 
     @property

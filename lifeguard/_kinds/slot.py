@@ -80,7 +80,7 @@ class Slot(Closeable, Generic[V]):
     def closed(self) -> bool:
         return self._ballot()[1:2] == [None]
 
-    def _roots(self) -> list[Node]:
+    def _nodes_to_close(self) -> list[Node]:
         while vote(ballot := self._ballot(), None) is not None:
             pass
         return list(dict.fromkeys([_handle(ballot[0])._node, *list(self._draining)]))

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, ClassVar, Self
 
-from lifeguard import Handle, Lease
+from lifeguard import Closeable, Handle, Lease
 
 from ._call import Call, Feed, Names, Outputs, unstoppable
 from ._job import Job
@@ -133,7 +133,7 @@ class LeasedSession(Runner):
         return self._held.branch(on_cancel=on_cancel, handoff=handoff)
 
 
-class Session(Runner):
+class Session(Runner, Closeable):
     _handle: Handle[Any]
 
     @property
@@ -141,26 +141,12 @@ class Session(Runner):
         """The handle that guards the native session."""
         return self._handle
 
-    @property
-    def closed(self) -> bool:
-        return self.handle.closed
-
     def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
         return self.handle.lease(on_cancel=on_cancel, handoff=handoff)
 
     def cancel(self) -> None:
         """Stop this session's current and queued runs. The session stays open."""
         self.handle.cancel()
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """Refuse new runs, stop the current ones, wait for them, and free the native session."""
-        self.handle.close(cancel=cancel, wait=wait, timeout=timeout)
-
-    async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
-        """Close without blocking the event loop."""
-        await self.handle.aclose(cancel=cancel, timeout=timeout)
 
     def share(self, *, owner: Any = None, name: str | None = None) -> Self:
         """Return another session over the same loaded model, to be closed on its own."""
@@ -170,15 +156,3 @@ class Session(Runner):
 
     def __copy__(self) -> Self:
         return self.share()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()

@@ -23,7 +23,7 @@ from ._api import CANCELLED, DEADLINE_EXCEEDED, Api, Buffer, TensorFlowError, he
 _NEVER = 1e9  # seconds; a later deadline overflows TensorFlow's clock arithmetic
 
 
-class Session:
+class Session(lifeguard.Closeable):
     """A TensorFlow session. Make one with `from_saved_model` or `from_graph_def`."""
 
     __module__ = "lifeguard.tf"
@@ -119,10 +119,6 @@ class Session:
         return self._handle
 
     @property
-    def closed(self) -> bool:
-        return self._handle.closed
-
-    @property
     def input_names(self) -> list[str]:
         """The signature's inputs, sorted. A GraphDef declares none."""
         return list(self._inputs or ())
@@ -185,28 +181,6 @@ class Session:
         )
         self._endpoints[side, name] = found
         return found
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """Refuse new runs, stop the current ones, wait for them, and free the session."""
-        self._handle.close(cancel=cancel, wait=wait, timeout=timeout)
-
-    async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
-        """Close without blocking the event loop."""
-        await self._handle.aclose(cancel=cancel, timeout=timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
 
 
 @contextlib.contextmanager

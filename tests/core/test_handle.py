@@ -141,6 +141,21 @@ def test_anything_with_a_handle_is_accepted(gone):
     assert gone == ["child", "need", "owner"]
 
 
+def test_closeable_gives_a_wrapper_the_close_methods(gone):
+    class Wrapper(lifeguard.Closeable):
+        def __init__(self, name):
+            self.handle = gone(name)
+
+    async def use():
+        async with Wrapper("b") as wrapper:
+            assert not wrapper.closed
+        return wrapper.closed
+
+    with Wrapper("a"):
+        assert asyncio.run(use())
+    assert gone == ["b", "a"]
+
+
 def test_child_of_a_closing_owner_is_destroyed_at_once(gone):
     owner = gone("owner")
     with owner.lease():

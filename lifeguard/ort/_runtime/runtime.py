@@ -17,9 +17,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from ctypes import c_void_p
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
-from lifeguard import BusyError, Handle, Library, ThreadPool
+from lifeguard import BusyError, Closeable, Handle, Library, ThreadPool
 
 from .api import Api, bundled_library
 from .env import Env
@@ -35,7 +35,7 @@ _CALLERS = min(32, (os.cpu_count() or 1) + 4)
 _CALLBACK_GRACE = 1.0
 
 
-class Runtime:
+class Runtime(Closeable):
     """ONNX Runtime through its C API, with one thread pool for all its sessions.
 
     `library` is the path of the shared library; the default is the one in the onnxruntime wheel.
@@ -86,10 +86,6 @@ class Runtime:
     @property
     def library(self) -> Library:
         return self._library
-
-    @property
-    def closed(self) -> bool:
-        return self._handle.closed
 
     def session(
         self,
@@ -151,28 +147,6 @@ class Runtime:
         except CancelledError:
             self._callers.lease().release()  # only their close cancels; this raises its error
             raise
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """Close the runtime's sessions, then stop the pool and, with `unload=True`, unload."""
-        self._handle.close(cancel=cancel, wait=wait, timeout=timeout)
-
-    async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
-        """Close without blocking the event loop."""
-        await self._handle.aclose(cancel=cancel, timeout=timeout)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
 
 
 def _tear_down(library: Library, pools: list[ThreadPool], env: Env) -> None:
