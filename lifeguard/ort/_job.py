@@ -10,6 +10,7 @@ import contextlib
 import queue
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from functools import partial
 from typing import Any, TypeAlias
 
 from lifeguard import Lease
@@ -22,6 +23,7 @@ TakeLease: TypeAlias = Callable[..., Lease[Any]]
 
 _runs = Workers("lifeguard-run")
 _urgent = Workers("lifeguard-urgent")  # for what must not queue behind submitted runs
+_stops = Workers("lifeguard-stop")  # ends stopped jobs, and leaves their callbacks to _urgent
 
 _POLL = 0.1  # not every platform interrupts a wait for Ctrl-C
 _STOP_GRACE = 1.0  # how long Ctrl-C waits for the current kernel
@@ -123,11 +125,11 @@ class Job(Future[Any]):
     def _leave_queue(self) -> None:
         if self._unclaimed:
             try:
-                _urgent.start(self._finish)
+                _stops.start(partial(self._finish, _urgent))
             except RuntimeError:  # no thread can start; a stopped call finishes without running
                 self._finish()
 
-    def _finish(self) -> None:
+    def _finish(self, announcer: Workers | None = None) -> None:
         try:
             lease = self._unclaimed.pop()
         except IndexError:
@@ -144,8 +146,16 @@ class Job(Future[Any]):
                 self._call = call = None
         except BaseException as error:
             if wanted:
-                self.set_exception(error)
+                _announce(partial(self.set_exception, error), announcer)
             del self  # the error refers to this frame
         else:
             if wanted:
-                self.set_result(outputs)
+                _announce(partial(self.set_result, outputs), announcer)
+
+
+def _announce(settle: Callable[[], None], announcer: Workers | None) -> None:
+    """A future's callbacks may close the session, and so wait for the other stopped jobs."""
+    if announcer is not None:
+        with contextlib.suppress(RuntimeError):  # no thread can start
+            return announcer.start(settle)
+    return settle()

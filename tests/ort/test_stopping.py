@@ -257,3 +257,11 @@ def test_ctrl_c_at_any_instant_leaves_no_lease_and_stops_no_later_run(tiny_path,
         timeout=200,
     )
     assert lines == ["True True"]
+
+
+def test_done_callbacks_may_close_the_session(slow):
+    futures = [slow.submit(None, FOREVER) for _ in range(100)]
+    for future in futures:
+        future.add_done_callback(lambda _: slow.close())
+    slow.close(timeout=LIMIT)
+    assert not wait(futures, LIMIT).not_done
