@@ -27,13 +27,13 @@ class Canceller:
     """Cancels the calls on some closed nodes, and repeats the hooks above them until they end."""
 
     def __init__(self, busy: list[Node]) -> None:
+        for node in reversed(busy):
+            cancel_calls(node)
         self._busy = busy
         self._hooked = [node for node in above(busy) if node.options.cancel is not None]
         self._complained: set[Node] = set()
         self._pause = _FIRST_PAUSE
         self._due = 0.0
-        for node in reversed(busy):
-            cancel_calls(node)
         self.repeat()
 
     def repeat(self) -> float:
