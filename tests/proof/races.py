@@ -6,6 +6,7 @@ The ledger checks the rest: every resource is destroyed exactly once, and never 
 
 import gc
 import io
+import sysconfig
 import weakref
 from contextlib import redirect_stderr, suppress
 from functools import partial
@@ -15,9 +16,10 @@ from lifeguard import BusyError, ClosedError, DestroyError
 from lifeguard._core import exit, node, options, state
 
 from .ledger import LOG, Resource
-from .scheduler import HEAP, Bell, step
+from .scheduler import HEAP, Bell, pause, step
 
 RACES = {}
+GIL = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def race(function):
@@ -334,7 +336,16 @@ def collection_against_close(ledger):
 def collected_lease_against_close(ledger):
     a = ledger.handle("a")
     garbage = [a.lease(handoff=True)]
-    yield partial(collect, garbage), partial(close, ledger, a, "a")
+
+    def collect_until_gone():
+        collect(garbage)
+        # If the closer was looking at the lease just then, and lets go of it last, a free-threaded
+        # interpreter leaves it for the thread that made it, or for the next pass.
+        while not GIL and a.leases:
+            pause(1)
+            gc.collect(0)
+
+    yield collect_until_gone, partial(close, ledger, a, "a")
 
 
 @race
