@@ -95,3 +95,29 @@ def test_a_callback_of_a_cancelled_task_cannot_submit_to_the_closing_pool():
         pool.close()
     """
     assert run_clean(code) == ["refused"]
+
+
+def test_a_busy_error_survives_a_collector_pass_that_starts_a_thread():
+    """CPython 3.11 can collect inside `sys._current_frames`, which locks the list of threads."""
+    code = """
+        import _thread, gc, threading, lifeguard
+
+        def start_a_thread(phase, info):
+            if threading.current_thread() is threading.main_thread():
+                _thread.start_new_thread(int, ())
+
+        handle = lifeguard.Handle("destroyed", print)
+        lease, end = handle.lease(handoff=True), threading.Event()
+        for _ in range(8):
+            threading.Thread(target=end.wait).start()
+        gc.callbacks.append(start_a_thread)
+        gc.set_threshold(4)
+        try:
+            handle.close(timeout=0)
+        except lifeguard.BusyError:
+            gc.callbacks.remove(start_a_thread)
+            print("busy", gc.isenabled())
+        end.set()
+        lease.release()
+    """
+    assert run_clean(code, timeout=20) == ["busy True", "destroyed"]
