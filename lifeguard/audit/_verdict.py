@@ -6,11 +6,11 @@ So only then does the judge collect garbage and wait, and it reports what is lef
 """
 
 import gc
-import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
+from .._core.busy import current_frames
 from .._core.node import DONE, Node, above
 from .._core.state import here
 from .._core.sweep import by_age
@@ -84,7 +84,7 @@ def _patience(suspects: list[Charge]) -> float:
         if is_elsewhere:
             return GRACE
         patience = _MOMENT
-    return patience if patience and (task or len(sys._current_frames()) > 1) else 0.0
+    return patience if patience and (task or len(current_frames()) > 1) else 0.0
 
 
 def trial(
