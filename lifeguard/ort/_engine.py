@@ -73,6 +73,7 @@ class StockEngine(Engine):
         self._options_borrowed = False
         self._load_in_flight = False
         self._load_cancelled = False
+        self._interrupted = False  # whether its close found calls in flight
         self.borrowers: set[StockCall] = set()  # the runs in flight under a caller's RunOptions
 
     def successor(self) -> "StockEngine":
@@ -190,6 +191,7 @@ class StockEngine(Engine):
         The flags are sticky, and a caller's options may serve other sessions. So those are
         touched only at exit, when everything has to stop.
         """
+        self._interrupted = True
         if exiting():
             for call in self.borrowers.copy():
                 if isinstance(options := call.run_options, RunOptions):
@@ -205,7 +207,8 @@ class StockEngine(Engine):
         self.recipe = self._options = None
         if stock is not None:
             vars(stock).clear()  # in case a debugger or profiler has kept a frame
-            _heap.trim_after(self._stamp.size)
+            # Trimming takes as long as all the rest, and a close that stops runs is in a hurry.
+            _heap.trim_after(self._stamp.size, wait=not self._interrupted)
 
 
 def _construct(engine: StockEngine, model: Any, providers: Any, provider_options: Any) -> Any:

@@ -6,12 +6,23 @@ Trimming walks the whole heap, so it is not worth doing for a small one.
 
 import ctypes
 import sys
+from contextlib import suppress
+from functools import partial
+
+from lifeguard import exiting
+
+from ._workers import start_daemon
 
 _WORTHWHILE = 4 << 20  # bytes of model
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
-def trim_after(model_size: int) -> None:
-    if _malloc_trim is not None and model_size >= _WORTHWHILE:
-        _malloc_trim(ctypes.c_size_t(0))
+def trim_after(model_size: int, *, wait: bool) -> None:
+    if _malloc_trim is None or model_size < _WORTHWHILE or exiting():
+        return
+    trim = partial(_malloc_trim, ctypes.c_size_t(0))
+    if not wait:
+        with suppress(RuntimeError):  # no thread can start
+            return start_daemon(trim, "lifeguard-trim")
+    trim()
