@@ -33,10 +33,13 @@ DTYPES: dict[int, np.dtype[Any]] = {
     15: np.dtype("complex128"),
 }
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
+_NUMBERS = ELEMENTS.keys() - {DTYPES[STRING]}
 
 
 def packed(name: str, array: Array) -> Array:
     """Lay `array` out as C needs it, copying only if it must. Strings become UTF-8 bytes."""
+    if array.dtype in _NUMBERS and array.flags.c_contiguous and array.flags.aligned:
+        return array
     if array.dtype.kind in "OSTU":
         encoded = [_encode(name, item) for item in array.flat]
         return np.array(encoded, dtype=object).reshape(array.shape)
@@ -46,8 +49,6 @@ def packed(name: str, array: Array) -> Array:
             f"input {name!r} has dtype {array.dtype}, which Runtime cannot pass to ONNX Runtime; "
             "lifeguard.ort.InferenceSession takes every type that the stock package does"
         )
-    if dtype == array.dtype and array.flags.c_contiguous and array.flags.aligned:
-        return array
     return np.array(array, dtype, order="C")
 
 
