@@ -7,14 +7,17 @@ import sys
 
 import lifeguard
 
-AREAS = ["core", "threads", "session", "runtime", "plugin"]
+AREAS = ["core", "session", "runtime", "plugin"]
+ON_REQUEST = ["threads"]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS)}")
+    parser.add_argument(
+        "areas", nargs="*", metavar="AREA", help=f"any of {', '.join(AREAS + ON_REQUEST)}"
+    )
     areas = parser.parse_args().areas or AREAS
-    if unknown := set(areas) - set(AREAS):
+    if unknown := set(areas) - {*AREAS, *ON_REQUEST}:
         parser.error(f"no such area: {', '.join(sorted(unknown))}")
 
     gate = "C" if lifeguard.ACCELERATED else "Python"

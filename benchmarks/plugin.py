@@ -51,5 +51,5 @@ def measure() -> Iterator[Row]:
             subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
             return time.perf_counter() - start
 
-        value, detail = ratio(lambda: run("--lifeguard"), lambda: run("-p", "no:lifeguard"), 9)
+        value, detail = ratio(lambda: run("--lifeguard"), lambda: run("-p", "no:lifeguard"), 41)
     yield Row("`pytest --lifeguard`, 1,000 tests", "no plugin", value, must=1.1, detail=detail)

@@ -35,4 +35,4 @@ def measure() -> Iterator[Row]:
             shares = [handle.share(owner=handle) for _ in range(count)]
             for how, handles in [("one handle", [handle] * count), ("a share each", shares)]:
                 rate = statistics.median(per_second(handles) for _ in range(7))
-                yield Row(f"leases from {count} threads, {how}", "", rate / 1e6, unit=" M/s")
+                yield Row(f"leases, {how}, threads: {count}", "", rate / 1e6, unit=" M/s")
