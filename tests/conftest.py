@@ -1,6 +1,16 @@
 import os
 
+import pytest
+
 # Without this, importing onnxruntime starts a thread that contacts an outside host.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 pytest_plugins = ["pytester"]
+
+
+@pytest.fixture
+def pytester(pytester, monkeypatch):
+    """On a CI server, pytest would repeat each failure in full in its summary."""
+    for name in ("CI", "BUILD_NUMBER"):
+        monkeypatch.delenv(name, raising=False)
+    return pytester
