@@ -1,9 +1,13 @@
 import os
+import signal
 
 import pytest
 
 # Without this, importing onnxruntime starts a thread that contacts an outside host.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# A background job starts with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["pytester"]
 

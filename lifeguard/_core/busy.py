@@ -1,34 +1,12 @@
 """Saying who holds a lease, and where they are."""
 
-import gc
-import operator
-import sys
 import threading
-import traceback
 from collections.abc import Iterable
-from types import FrameType
-from typing import Any
 
-from .atomic import always
 from .node import Node, claims
+from .stacks import current_frames, format_stack
 
 _FRAMES = 4
-
-
-def current_frames() -> dict[int, FrameType]:
-    """`sys._current_frames()`, made safe on CPython 3.11.
-
-    There it can start a collector pass while it holds the lock on the list of threads, and the
-    process freezes if a thread starts or ends during that pass.
-    """
-    if sys.version_info >= (3, 12):
-        return sys._current_frames()
-    results: list[Any] = []
-    # One call into C, so that no other thread can turn the collector back on in between.
-    steps = map(operator.call, [gc.isenabled, gc.disable, sys._current_frames])
-    always(lambda: results.extend(steps), lambda: gc.enable() if results[:1] == [True] else None)
-    frames: dict[int, FrameType] = results.pop()
-    return frames
 
 
 def describe_holders(nodes: Iterable[Node]) -> str:
@@ -41,7 +19,7 @@ def describe_holders(nodes: Iterable[Node]) -> str:
             return "queued work that has not started"
         if ident not in frames:
             return "a thread that has ended"
-        stack = "".join(traceback.format_stack(frames[ident], _FRAMES)).rstrip()
+        stack = format_stack(frames[ident], _FRAMES)
         return f"thread {names.get(ident, ident)!r}, now at\n  " + stack.replace("\n", "\n  ")
 
     entries = []

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
-from .._core.busy import current_frames
 from .._core.node import DONE, Node, above
+from .._core.stacks import current_frames
 from .._core.state import here
 from .._core.sweep import by_age
 from .._gate import Holder, current_task

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 
 import pytest
@@ -72,7 +73,9 @@ def test_timeout_says_who_is_busy_and_where(gone):
     owner = gone("owner")
     with Call(gone("child", owner=owner)), pytest.raises(BusyError) as raised:
         owner.close(timeout=0.01)
-    for part in ["'owner'", "'child' is leased by thread 'caller'", "stay_in_the_call"]:
+    # With no GIL, only the innermost frame is shown.
+    where = "in stay_in_the_call" if getattr(sys, "_is_gil_enabled", lambda: True)() else "File "
+    for part in ["'owner'", "'child' is leased by thread 'caller'", where]:
         assert part in str(raised.value)
     assert gone == ["child", "owner"]
 

@@ -121,3 +121,44 @@ def test_a_busy_error_survives_a_collector_pass_that_starts_a_thread():
         lease.release()
     """
     assert run_clean(code, timeout=20) == ["busy True", "destroyed"]
+
+
+def test_a_busy_error_survives_a_call_that_ends_while_its_stack_is_read():
+    """On CPython 3.11, `f_back` can start a collector pass, and then use a frame that has gone."""
+    code = """
+        import contextlib, gc, threading, lifeguard
+
+        def dive(depth):  # deep enough for the frames' memory to be unmapped on the way back
+            return dive(depth - 1) if depth else (entered.set(), stop.wait())
+
+        def call():
+            with handle.lease():
+                dive(500)
+                unwound.set()
+                closed.wait()
+
+        def on_pass(phase, info):
+            global countdown
+            if phase == "start" and threading.current_thread() is not thread:
+                countdown -= 1
+                if countdown == 0:
+                    stop.set()
+                    unwound.wait()
+
+        gc.freeze()
+        for passes in range(1, 150):
+            entered, stop, unwound, closed = (threading.Event() for _ in range(4))
+            handle, thread = lifeguard.Handle(1, None), threading.Thread(target=call)
+            thread.start()
+            entered.wait()
+            countdown = passes
+            gc.callbacks.append(on_pass)
+            gc.set_threshold(1)
+            with contextlib.suppress(lifeguard.BusyError):
+                handle.close(timeout=0)
+            gc.set_threshold(700)
+            gc.callbacks.remove(on_pass)
+            stop.set(), closed.set()
+            thread.join()
+    """
+    assert run_clean(code, env={"PYTHONFAULTHANDLER": "1"}) == []
