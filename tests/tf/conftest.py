@@ -7,7 +7,8 @@ import pytest
 
 from tests.children import ROOT
 
-os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # TensorFlow's own notices would fill stderr
+# TensorFlow's own notices would fill stderr. On some CPUs, one about oneDNN ignores the log level.
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
 
 
 @pytest.fixture(scope="session")
