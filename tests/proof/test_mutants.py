@@ -9,16 +9,22 @@ from .mutants import MUTANTS
 
 EARLY = "destroyed during a call|which is destroyed"
 
+# The soak's timing is free, so it may first meet a later effect of the broken rule. A queued lease
+# that gets in after close is never cancelled, and the closer hangs. A child whose owner is
+# destroyed under a lease is leaked on purpose.
+SOAK_LATE = "got in after close|NoneType|a thread hangs"
+SOAK_EARLY = f"{EARLY}|NoneType|was never destroyed"
+
 QUICK = [
     ("no_drain", "inject close_under_its_own_lease --intruder collect_handles", EARLY),
-    ("no_closed_check", "soak --seconds 60", "got in after close|NoneType"),
+    ("no_closed_check", "soak --seconds 60", SOAK_LATE),
     ("parent_first", "inject close --intruder interrupt", "went before"),
     ("shared_status", "machine", "destroyed twice|which is destroyed|went before"),
     ("freeing_after_fork", "machine", "wrong destructors after fork"),
 ]
 MORE = [
     ("no_drain", "machine", "did not wait|destroyed early|leases"),
-    ("no_drain", "soak --seconds 60", f"{EARLY}|NoneType"),
+    ("no_drain", "soak --seconds 60", SOAK_EARLY),
     ("no_drain", "explore lease_against_close", EARLY),
     ("no_closed_check", "explore lease_against_close", "got in after close|NoneType"),
     ("no_closed_check", "machine", "got in after close"),
