@@ -142,7 +142,9 @@ class Gate:
 
     def _stow(self, ref: _Ref | None) -> list[Any]:
         baggage = _baggage.setdefault(ref, [None])
-        if ref not in self._leases:  # it has ended, and nobody else will clear up
+        # If the lease has ended, its release may be over, and nobody else will clear up. But with a
+        # ticket here it is not over, and must still find that ticket.
+        if ref not in self._leases and baggage[0] is None:
             _baggage.pop(ref, None)
         return baggage
 

@@ -14,6 +14,7 @@ from functools import partial
 import lifeguard
 from lifeguard import BusyError, ClosedError, DestroyError
 from lifeguard._core import exit, node, options, state
+from lifeguard._gate import _python
 
 from .ledger import LOG, Resource
 from .scheduler import HEAP, Bell, pause, step
@@ -522,6 +523,44 @@ def keep_against_call(ledger):
     install()
     yield read, install
     a.close()
+
+
+def _under_a_lock(ledger, make_threads):
+    """Whatever happens to a lease on a locked handle, the lock is free once it has ended."""
+    lock = lifeguard.Lock()
+    a = ledger.handle("a", lock=lock)
+    yield make_threads(a)
+    ledger.require(not lock._tickets, "the lock outlived its lease")
+    ledger.require(not _python._baggage, "something outlived its lease")
+    a.close(wait=False)
+
+
+@race
+def keep_against_releasing_a_lock(ledger):
+    def threads(a):
+        a.keep("buffer", bytearray())
+        return a.lease().release, partial(a.keep, "buffer", bytearray())
+
+    yield from _under_a_lock(ledger, threads)
+
+
+@race
+def release_against_taking_the_lock(ledger):
+    def threads(a):
+        lease = a.lease(handoff=True)
+
+        def enter():
+            with suppress(ClosedError), lease:
+                pass
+
+        return enter, lease.release
+
+    yield from _under_a_lock(ledger, threads)
+
+
+@race
+def two_releases_of_a_lock(ledger):
+    yield from _under_a_lock(ledger, lambda a: [a.lease().release] * 2)
 
 
 @race
