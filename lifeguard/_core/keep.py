@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from .node import Node, below, kept
+from .node import Node, below, claims, kept
 
 
 class _Kept:
@@ -27,5 +27,8 @@ def keep(node: Node, key: object, obj: object) -> None:
             for user in below([node.resource]):
                 if user.busy:
                     user.attach(old)
+                # So can a destructor. It starts after its claim's vote, and the claim outlives it.
+                if len(claim := claims.get(user, [])) > 1:
+                    claim.append(old)
             with suppress(ValueError):  # a concurrent keep has removed it
                 versions.remove(old)

@@ -93,7 +93,7 @@ class Ticket:
         self.lock._tickets[self] = None
         self._take_turn()
         while not (self.granted or unless()) and (left := deadline - time.monotonic()) > 0:
-            sleep(self.lock._sleepers, lambda: not self._take_turn(), left)
+            sleep(self.lock._sleepers, lambda: not (self._take_turn() or unless()), left)
         return self.granted
 
     def grab(self) -> bool:

@@ -155,7 +155,7 @@ class Node(Gate):
             return self.closed and not exempt
 
         if not (self.is_invalid or refused()):
-            handle = None if self.closed and exempt else handle
+            handle = False if self.closed and exempt else handle
             return self._let_in(handle, on_cancel, handoff, refused, None)
         raise self.refusal()
 
@@ -207,7 +207,7 @@ class Node(Gate):
         return None if any(node.options.lock is lock for node in above([actor])) else lock
 
     def _entering(self, lease: Lease[Any]) -> None:
-        if lease._handle is None:
+        if lease._handle is None:  # a pin, or released
             return
         if self.is_invalid:
             raise self.refusal()

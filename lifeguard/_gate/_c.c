@@ -64,6 +64,7 @@ static PyObject *current_task, *asyncio_name, *handle_name, *on_cancel_name, *ha
 
 #define LEASE_AT(at) ((Lease *)((char *)(at) - offsetof(Lease, link)))
 #define EACH_LINK(at, gate) for (Link *at = (gate)->ring.next; at != &(gate)->ring; at = at->next)
+#define IS_CALL(lease) ((lease)->handle != NULL && (lease)->handle != Py_False)
 #define OR_NONE(object) ((object) ? (PyObject *)(object) : Py_None)
 #define POLICY(gate, ...) PyObject_CallMethod((PyObject *)(gate), __VA_ARGS__)
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
@@ -304,7 +305,7 @@ leave(Lease *lease)
 static PyObject *
 flag(Lease *lease)
 {
-    if (lease->link.next == NULL || lease->handle == NULL) {
+    if (lease->link.next == NULL || !IS_CALL(lease)) {
         return NULL;
     }
     lease->cancelled = 1;
@@ -452,11 +453,12 @@ lease_set(Lease *self, PyObject *object, void *offset)
     return 0;
 }
 
+/* Hides `attached`, or the collector would finalize those objects while the lease is still held. */
 static int
 lease_traverse(Lease *self, visitproc visit, void *arg)
 {
     PyObject *fields[] = {(PyObject *)self->gate, self->handle, self->hook, self->task,
-                          self->attached,         self->ticket, self->note, self->view};
+                          self->ticket,           self->note,   self->view};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(fields); i++) {
         Py_VISIT(fields[i]);
     }
@@ -653,7 +655,7 @@ survey(Gate *self, int cancel)
                 cancel ? flag(lease) : NULL,
                 lease->garbage ? NULL : Py_XNewRef(lease->task),
                 lease->garbage ? NULL : Py_XNewRef(lease->note),
-                lease->thread, lease->ident, lease->handle != NULL,
+                lease->thread, lease->ident, IS_CALL(lease),
             };
         }
     }

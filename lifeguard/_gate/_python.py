@@ -94,7 +94,11 @@ class Gate:
     def admit(
         self, handle: object, on_cancel: Callable[[], object] | None, handoff: bool
     ) -> Lease[Any]:
-        """Add a lease, closed or not. One without a handle is a pin, which is never cancelled."""
+        """Add a lease, closed or not.
+
+        With None for `handle` it is a pin. With False it is a hook's lease on what is closed, which
+        is entered as a call is. Neither counts as a call, or is ever cancelled.
+        """
         lease: Lease[Any] = Lease()
         lease._gate = self
         lease._handle = handle
@@ -116,7 +120,7 @@ class Gate:
             if (lease := _follow(ref)) is None:
                 found.append((None, None, False, True, None))
             else:
-                token, is_call = lease._thread, lease._handle is not None
+                token, is_call = lease._thread, lease._is_call
                 mine = token is _thread.token
                 found.append((token[0] if token else None, lease._task, mine, is_call, lease._note))
         return found
@@ -142,9 +146,9 @@ class Gate:
 
     def _stow(self, ref: _Ref | None) -> list[Any]:
         baggage = _baggage.setdefault(ref, [None])
-        # If the lease has ended, its release may be over, and nobody else will clear up. But with a
-        # ticket here it is not over, and must still find that ticket.
-        if ref not in self._leases and baggage[0] is None:
+        # If the lease has ended, its release may be over, and nobody else will clear up. But with
+        # anything here it is not over, and still needs that.
+        if ref not in self._leases and baggage == [None]:
             _baggage.pop(ref, None)
         return baggage
 
@@ -159,6 +163,13 @@ class Gate:
 
     def __call__(self, ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:
         """A lease was dropped. The gate itself is the callback, to save making a bound method."""
+        try:
+            return self._dropped(ref, finalizing)
+        except BaseException:
+            self._dropped(ref, finalizing)
+            raise
+
+    def _dropped(self, ref: _Ref, finalizing: Callable[[], bool]) -> None:
         try:
             hash(ref)
         except TypeError:  # Ctrl-C kept it out of `_leases`, so it was not hashed while alive
@@ -176,7 +187,11 @@ class Gate:
             if type(lease) is Lease:
                 self._stow(ref).append(_Revived(lease, lambda _: self(ref)))
                 return
-        self._forget(ref)
+        try:
+            self._forget(ref)
+        except BaseException:
+            self._forget(ref)
+            raise
 
     def _forget(self, ref: _Ref | None, hook: Hook | None = None) -> None:
         self._leases.pop(ref, None)  # type: ignore[arg-type]
@@ -268,12 +283,18 @@ class Lease(Generic[T_co]):
         return self._ref in self._gate._leases
 
     @property
+    def _is_call(self) -> bool:
+        handle = self._handle
+        return handle is not None and handle is not False
+
+    @property
     def value(self) -> T_co:
         """The resource. Raises ClosedError once the lease is released."""
         value: T_co = self._gate.value
+        view = self._view
         if self._ref is None:
             self._gate._lapsed()
-        return value if self._view is None else self._view(self)
+        return value if view is None else view(self)
 
     @property
     def cancelled(self) -> bool:
@@ -286,7 +307,7 @@ class Lease(Generic[T_co]):
             self._gate._fire(hooks)
 
     def _flag(self) -> list[Hook]:
-        if self._handle is None:
+        if not self._is_call:
             return []
         self._cancelled = True
         hook = self._hook
@@ -329,12 +350,13 @@ class Lease(Generic[T_co]):
         try:
             self._thread = _thread.token
             self._task = current_task() if "asyncio" in _modules else None
+            if gate.slow and self._ref is not None:
+                gate._entering(self)
             value: T_co = gate.value
+            view = self._view
             if self._ref is None:
                 gate._lapsed()
-            if gate.slow:
-                gate._entering(self)
-            return value if self._view is None else self._view(self)
+            return value if view is None else view(self)
         except BaseException:
             self.release()
             raise

@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import ctypes
+import gc
 import math
 import pickle
 import types
@@ -13,6 +14,7 @@ import lifeguard
 from lifeguard import BusyError, ClosedError, Handle, Scope
 from tests.calls import Call
 from tests.children import run_clean
+from tests.waiting import LIMIT, in_thread
 
 
 class Thing:
@@ -234,6 +236,43 @@ def test_replaced_object_lives_until_the_current_leases_end(through, gone):
             assert alive() is not None
             earlier.release()
             assert alive() is None
+
+
+def test_replaced_object_outlives_a_destructor_that_is_running(gone):
+    def destroy(_):
+        in_thread(handle.keep, "callback", Thing()).result(LIMIT)
+        seen.append(alive() is not None)
+
+    with gone("a") as handle:
+        old, seen = Thing(), []
+        alive = weakref.ref(old)
+        handle.keep("callback", old)
+        del old
+        Handle("b", destroy, owner=handle).close()
+        assert (seen, alive()) == ([True], None)
+
+
+def test_replaced_object_outlives_the_lease_of_a_collected_generator(gone):
+    class Memory:
+        def __del__(self):
+            gone.append("freed")
+
+    def rows():
+        with handle.lease():
+            try:
+                yield
+            finally:
+                gone.append("finally")
+
+    with gone("a") as handle:
+        handle.keep("buffer", Memory())
+        cycle = [rows()]
+        cycle.append(cycle)
+        next(cycle[0])
+        handle.keep("buffer", Thing())
+        del cycle
+        gc.collect()
+        assert gone == ["finally", "freed"]
 
 
 def test_keep_refuses_handles_and_destroyed_resources(gone):

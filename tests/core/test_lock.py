@@ -135,3 +135,19 @@ def test_guarded_takes_locks_in_a_fixed_order(gone):
     with gone("a", lock=Lock()) as a, gone("b", lock=Lock()) as b:
         workers = [in_thread(work, a, b), in_thread(work, b, a)]
         assert [worker.result(LIMIT) for worker in workers] == [300, 300]
+
+
+@pytest.mark.parametrize("handoff", [False, True])
+def test_a_destructors_branch_of_a_closed_handle_takes_its_lock(handoff, gone):
+    def destroy(_):
+        with (trunk := need.lease()):
+            branch = trunk.branch(handoff=handoff)
+        with branch:
+            gone.append(lock._held_here())
+
+    lock = Lock()
+    need = gone("need", lock=lock)
+    user = Handle("user", destroy, needs=[need])
+    need.close()
+    user.close()
+    assert gone == [True, "need"]

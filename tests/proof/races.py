@@ -504,11 +504,12 @@ def destructor_that_leases_its_need(ledger):
     yield need.close, user.close
 
 
+class Buffer:
+    pass
+
+
 @race
 def keep_against_call(ledger):
-    class Buffer:
-        pass
-
     a, pointers = ledger.handle("a"), []
 
     def install():
@@ -522,6 +523,23 @@ def keep_against_call(ledger):
 
     install()
     yield read, install
+    a.close()
+
+
+@race
+def keep_against_on_cancel(ledger):
+    a, buffer = ledger.handle("a"), Buffer()
+    old = weakref.ref(buffer)
+    a.keep("buffer", buffer)
+    del buffer
+
+    def on_cancel():
+        step(HEAP, None, True)
+        ledger.require(old() is not None, "a kept object died during on_cancel")
+
+    lease = a.lease(on_cancel=on_cancel, handoff=True)
+    a.keep("buffer", Buffer())
+    yield lease.cancel, lease.release, partial(a.keep, "buffer", Buffer())
     a.close()
 
 
@@ -559,8 +577,40 @@ def release_against_taking_the_lock(ledger):
 
 
 @race
+def release_against_waiting_for_the_lock(ledger):
+    lock = lifeguard.Lock()
+    a = ledger.handle("a", lock=lock)
+    lease = a.lease(handoff=True)
+
+    def enter():
+        with suppress(ClosedError), lease:
+            ledger.require(False, "a lease was entered without its lock")
+
+    with lock:
+        yield enter, lease.release
+    a.close()
+
+
+@race
 def two_releases_of_a_lock(ledger):
     yield from _under_a_lock(ledger, lambda a: [a.lease().release] * 2)
+
+
+@race
+def view_against_release(ledger):
+    class Engine:
+        def __leased__(self, lease):
+            return "view"
+
+    slot = lifeguard.Slot(lifeguard.Handle(Engine(), None))
+    lease = slot.lease()
+
+    def read():
+        with suppress(ClosedError):
+            ledger.require(lease.value == "view", "a slot's lease gave the raw value")
+
+    yield read, lease.release
+    slot.close()
 
 
 @race

@@ -162,3 +162,50 @@ def test_a_busy_error_survives_a_call_that_ends_while_its_stack_is_read():
             thread.join()
     """
     assert run_clean(code, env={"PYTHONFAULTHANDLER": "1"}) == []
+
+
+def test_ctrl_c_while_a_dropped_lease_ends_frees_its_lock():
+    code = """
+        import itertools, sys, lifeguard
+
+        def interrupt(frame, event, argument):
+            global left
+            # No Python code can protect the first line of a weak reference's callback.
+            code = frame.f_code
+            is_first = code.co_name == "__call__" and frame.f_lineno <= code.co_firstlineno + 2
+            if event == "line" and not is_first and (left := left - 1) == -1:
+                raise KeyboardInterrupt
+            return interrupt
+
+        sys.unraisablehook = lambda event: None
+        for line in itertools.count():
+            lock, left = lifeguard.Lock(), line
+            handle = lifeguard.Handle("a", None, lock=lock)
+            lease = handle.lease()
+            sys.settrace(interrupt)
+            del lease
+            sys.settrace(None)
+            assert not (handle.leases or lock._tickets), line
+            if left >= 0:
+                break
+        print(line > 10)
+    """
+    assert run_clean(code) == ["True"]
+
+
+def test_ctrl_c_in_a_destructor_that_a_dropped_lease_runs_stops_no_other():
+    code = """
+        import sys, lifeguard
+
+        def interrupted(value):
+            raise KeyboardInterrupt
+
+        sys.unraisablehook = lambda event: None
+        lock = lifeguard.Lock()
+        a, b = (lifeguard.Handle("a", destroy, lock=lock) for destroy in (print, interrupted))
+        lease = a.lease()
+        a.close(wait=False), b.close(wait=False)
+        del lease
+        print("dropped")
+    """
+    assert run_clean(code) == ["a", "dropped"]
