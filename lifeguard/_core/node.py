@@ -48,7 +48,7 @@ class Fate(Enum):
 
 
 # What few nodes have at any one time. `setdefault` makes each entry exactly once.
-claims: dict[Node, list[Any]] = {}  # ballots that start with the claiming thread
+claims: dict[Node, list[Any]] = {}  # ballots: the claiming thread, votes, and what `keep` adds
 lots: dict[Node, Lot] = {}  # poked when a closed node drains, and when a claim is withdrawn
 kept: dict[Node, dict[object, list[Any]]] = {}  # see `keep.py`
 

@@ -96,8 +96,8 @@ class Gate:
     ) -> Lease[Any]:
         """Add a lease, closed or not.
 
-        With None for `handle` it is a pin. With False it is a hook's lease on what is closed, which
-        is entered as a call is. Neither counts as a call, or is ever cancelled.
+        With None for `handle` it is a pin. With False it is a destructor's or hook's lease on what
+        is closed, which is entered as a call is. Neither counts as a call, or is ever cancelled.
         """
         lease: Lease[Any] = Lease()
         lease._gate = self
@@ -352,7 +352,7 @@ class Lease(Generic[T_co]):
             self._task = current_task() if "asyncio" in _modules else None
             if gate.slow and self._ref is not None:
                 gate._entering(self)
-            value: T_co = gate.value
+            value: T_co = gate.value  # `self.value`, written out to save a call
             view = self._view
             if self._ref is None:
                 gate._lapsed()
