@@ -7,7 +7,7 @@ import sys
 
 import lifeguard
 
-AREAS = ["core", "session", "runtime", "plugin"]
+AREAS = ["core", "calls", "cache", "session", "runtime", "wrapping", "plugin"]
 ON_REQUEST = ["threads"]
 
 

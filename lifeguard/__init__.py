@@ -5,6 +5,8 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
+from . import _calls, _wrapping
+from ._calls import *  # noqa: F403
 from ._core.exit import exiting, set_exit_timeout
 from ._core.guarded import guarded
 from ._core.handle import Closeable, Handle, HasHandle, Scope
@@ -25,6 +27,7 @@ from ._kinds.library import Library
 from ._kinds.pool import ThreadPool
 from ._kinds.slot import Slot
 from ._kinds.status import StatusKind
+from ._wrapping import *  # noqa: F403
 
 __all__ = [
     "ACCELERATED",
@@ -53,6 +56,8 @@ __all__ = [
     "set_exit_timeout",
     "shutdown",
 ]
+__all__ += _calls.__all__
+__all__ += _wrapping.__all__
 
 if _typing.TYPE_CHECKING:
     from . import audit as audit

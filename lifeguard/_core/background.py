@@ -1,22 +1,27 @@
-"""Chores that must not run on the calling thread. Each gets a thread that ends with it."""
+"""Threads of our own. They are real threads under gevent too, and daemons."""
 
-import _thread
 import threading
 from collections.abc import Callable
 
+from .._stdlib import start_new_thread, threads_are_greenlets
 
-def spawn(chore: Callable[[], object]) -> bool:
-    """Start a chore without taking a lock. False if no thread can be started."""
+
+class OwnThread(threading.Thread):
+    """The type by which an audit tells our threads from a user's."""
+
+
+def spawn(work: Callable[[], object], name: str = "lifeguard") -> bool:
+    """Call `work` on a new thread, without blocking. False if no thread can be started."""
 
     def start() -> None:
         try:
-            threading.Thread(target=chore, name="lifeguard", daemon=True).start()
+            OwnThread(target=work, name=name, daemon=True).start()
         except RuntimeError:
-            chore()
+            work()
 
     # `Thread.start` locks and waits, which the collector must not do, so a bare thread calls it.
     try:
-        _thread.start_new_thread(start, ())
+        start_new_thread(work if threads_are_greenlets() else start, ())
     except RuntimeError:
         return False
     return True

@@ -1,0 +1,68 @@
+"""Who holds a lease: a thread, a greenlet on that thread, or an async task."""
+
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+from .._stdlib import get_ident, running_asyncio_loop
+
+
+class Holder(NamedTuple):
+    """It keeps nothing alive. A live object has one plain weak reference, so `is` compares them."""
+
+    thread: int  # unlike `ident`, not passed on to the next thread that starts
+    greenlet: weakref.ref[Any] | None  # None for a thread's main greenlet, and without gevent
+    task: weakref.ref[Any] | None
+    ident: int
+
+    def shares_stack_with(self, other: "Holder") -> bool:
+        """Whether one of the two stands still while the other blocks."""
+        return self.thread == other.thread and self.greenlet is other.greenlet
+
+
+def identify(thread: int) -> Holder:
+    """The holder that is running, given the gate's number for this thread."""
+    greenlet, task = _current_greenlet(), current_task()
+    return Holder(
+        thread,
+        None if greenlet is None else weakref.ref(greenlet),
+        None if task is None else weakref.ref(task),
+        get_ident(),
+    )
+
+
+def gevent_hub() -> Any:
+    """The hub of this thread, if gevent runs greenlets on it."""
+    find = getattr(sys.modules.get("gevent._hub_local"), "get_hub_if_exists", None)
+    return None if find is None else find()
+
+
+def _current_greenlet() -> Any:
+    if gevent_hub() is None:
+        return None
+    greenlet = sys.modules["greenlet"].getcurrent()
+    return None if greenlet.parent is None else greenlet
+
+
+def trio_token() -> Any:
+    """The token of the Trio run on this thread, if there is one. Never imports Trio."""
+    try:
+        return sys.modules["trio"].lowlevel.current_trio_token() if "trio" in sys.modules else None
+    except (AttributeError, RuntimeError):  # half imported, or not running
+        return None
+
+
+def current_task() -> Any:
+    """The running asyncio or Trio task, if any."""
+    if trio_token() is not None:
+        try:
+            return sys.modules["trio"].lowlevel.current_task()
+        except RuntimeError:  # between tasks, or a guest of asyncio's loop
+            pass
+    loop = running_asyncio_loop()
+    return None if loop is None else sys.modules["asyncio"].current_task(loop)
+
+
+def on_event_loop() -> bool:
+    """Whether blocking this thread would stop an asyncio or Trio loop."""
+    return running_asyncio_loop() is not None or trio_token() is not None

@@ -1,0 +1,94 @@
+"""The standard library's private names, and its threads as they are without gevent.
+
+No other module uses a private name of the standard library, so a new Python can break only this
+one. gevent's monkey patching turns threads into greenlets, before or after lifeguard is imported.
+A greenlet cannot run during a native call, so what has to is given the originals from here.
+"""
+
+import _thread
+import atexit
+import ctypes
+import importlib
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue as _AnyQueue
+from types import FrameType
+from typing import Any
+
+
+def _original(module: str, name: str) -> Any:
+    if (monkey := sys.modules.get("gevent.monkey")) is not None:
+        return monkey.get_original(module, name)
+    return getattr(importlib.import_module(module), name)
+
+
+get_ident: Callable[[], int] = _original("_thread", "get_ident")
+start_new_thread: Callable[[Callable[[], object], tuple[()]], int] = _original(
+    "_thread", "start_new_thread"
+)
+sleep: Callable[[float], None] = _original("time", "sleep")
+ThreadLocal: type[threading.local] = _original("_thread", "_local")
+RLock: Callable[[], Any] = _original("_thread", "RLock")
+SimpleQueue: type[_AnyQueue[Any]] = _original("_queue", "SimpleQueue")
+
+get_frame: Callable[[int], FrameType] = sys._getframe
+current_frames: Callable[[], dict[int, FrameType]] = sys._current_frames
+has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
+run_atexit_hooks: Callable[[], None] = atexit._run_exitfuncs
+
+CtypesPointer: type[Any] = ctypes._Pointer
+CtypesFunction: type[Any] = ctypes._CFuncPtr  # type: ignore[attr-defined]
+
+
+def threads_are_greenlets() -> bool:
+    return _thread.start_new_thread is not start_new_thread
+
+
+def running_asyncio_loop() -> Any:
+    """This thread's running loop, or None. Never imports asyncio."""
+    find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return None if find is None else find()
+
+
+def kept_by_ctypes(data: Any) -> Any:
+    """The Python objects that a ctypes object keeps alive."""
+    return data._objects
+
+
+def before_joining_threads(hook: Callable[[], object]) -> None:
+    """Call `hook` at exit, before non-daemon threads are joined. RuntimeError if it is too late."""
+    threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def after_joining_threads(hook: Callable[[], object]) -> None:
+    """Call `hook` once non-daemon threads are joined, even in a process that skips atexit."""
+    join = threading._shutdown  # type: ignore[attr-defined]
+
+    def join_then_call() -> None:
+        try:
+            join()
+        finally:
+            hook()
+
+    if join.__module__ != __name__:
+        threading._shutdown = join_then_call  # type: ignore[attr-defined]
+
+
+def multiprocessing_start_method() -> str | None:
+    """How multiprocessing started this process, or None if it did not."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    parent_process = getattr(multiprocessing, "parent_process", None)
+    if multiprocessing is None or parent_process is None or parent_process() is None:
+        return None
+    method = getattr(multiprocessing.current_process(), "_start_method", None)
+    return method or multiprocessing.get_start_method(allow_none=True) or "fork"
+
+
+def logging_lock() -> Any:
+    return logging._lock  # type: ignore[attr-defined]
+
+
+def is_held_here(rlock: Any) -> bool:
+    return bool(rlock._is_owned())
