@@ -1,3 +1,17 @@
-"""Calls that can be stopped, and the deadline of a whole request."""
+"""Calls that can be stopped, and the deadline of a whole request.
 
-__all__: list[str] = []
+    entry      call, submit and acall
+    job        a call that waits in a queue for another thread; `future` shows one as a Future
+    running    a call: a deadline of its own, a lease, and a `cancel` that is repeated
+    request    Deadline: who is stopped, and why
+    timer      the thread that expires deadlines
+    workers    the threads that run jobs
+
+Apart from one for each `cancel`, nothing here takes a lock: a signal handler could re-enter it, and
+Ctrl-C or a fork could leave it held.
+"""
+
+from .entry import acall, call, submit
+from .request import Deadline, deadline
+
+__all__ = ["Deadline", "acall", "call", "deadline", "submit"]

@@ -18,12 +18,12 @@ import onnxruntime
 from onnxruntime import RunOptions, SessionOptions
 from onnxruntime.capi._pybind_state import EPFail
 
-from lifeguard import CallCancelledError, ForkedError, Lock, exiting
+from lifeguard import CallCancelledError, ForkedError, Lease, Lock, exiting
 
 from . import _heap, _metadata
-from ._call import Call, Feed, Names
+from ._call import Call, Feed, Names, Outputs
 from ._recipe import Recipe, Stamp, snapshot
-from ._runner import Engine
+from ._runner import Engine, LeasedSession
 
 T = TypeVar("T")
 
@@ -57,6 +57,46 @@ class StockCall(Call):
         return stock.run(self.output_names, self.input_feed, options)
 
 
+# Making a call and its RunOptions costs a seventh of a small model's run, so `run` reuses them.
+spare_calls: list[StockCall] = []
+NO_FEED: Feed = {}
+
+
+class LeasedStockSession(LeasedSession):
+    """Its plain `run` is that of InferenceSession, written out again to save a function call."""
+
+    _call_type = StockCall
+
+    def __init__(self, lease: Lease[Any]) -> None:
+        self._held = lease
+
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        interruptible: bool = False,
+    ) -> Outputs:
+        if interruptible or timeout is not None:
+            return super().run(
+                output_names, input_feed, run_options, timeout=timeout, interruptible=interruptible
+            )
+        try:
+            call = spare_calls.pop()
+        except IndexError:
+            call = StockCall(output_names, input_feed, run_options)
+        call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
+        with self._held.branch(on_cancel=call.cancel) as engine:
+            outputs: Outputs = call.perform(engine)
+        if not call.stopped:
+            call.input_feed = NO_FEED
+            call.output_names = call.run_options = None
+            spare_calls.append(call)
+        return outputs
+
+
 class StockEngine(Engine):
     call_type = StockCall
 
@@ -75,6 +115,9 @@ class StockEngine(Engine):
         self._load_cancelled = False
         self._interrupted = False  # whether its close found calls in flight
         self.borrowers: set[StockCall] = set()  # the runs in flight under a caller's RunOptions
+
+    def __leased__(self, lease: Lease[Any]) -> LeasedSession:
+        return LeasedStockSession(lease)
 
     def successor(self) -> "StockEngine":
         """Make the engine that takes this one's place in a forked child. It loads on first use."""

@@ -4,14 +4,13 @@ glibc keeps what is freed below the top of its heap, which after a model is most
 Trimming walks the whole heap, so it is not worth doing for a small one.
 """
 
+import _thread
 import ctypes
 import sys
 from contextlib import suppress
 from functools import partial
 
 from lifeguard import exiting
-
-from ._workers import start_daemon
 
 _WORTHWHILE = 4 << 20  # bytes of model
 
@@ -24,5 +23,6 @@ def trim_after(model_size: int, *, wait: bool) -> None:
     trim = partial(_malloc_trim, ctypes.c_size_t(0))
     if not wait:
         with suppress(RuntimeError):  # no thread can start
-            return start_daemon(trim, "lifeguard-trim")
+            _thread.start_new_thread(trim, ())  # Thread.start() waits, which a collector must not
+            return
     trim()

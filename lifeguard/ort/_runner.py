@@ -11,22 +11,21 @@ A backend whose calls may run only on its own threads sets `Engine.executor` and
 `Session._executor`. Every run then goes there, whatever `executor=` says.
 """
 
-import threading
-from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, ClassVar, Self
 
+import lifeguard
 from lifeguard import Closeable, Handle, Lease
 
 from ._call import Call, Feed, Names, Outputs, unstoppable
-from ._job import Job
 
 
 class Runner:
     _call_type: type[Call]
     _executor: Executor | None = None
 
-    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
+    def _target(self) -> Handle[Any] | Lease[Any]:
+        """What runs are made on."""
         raise NotImplementedError
 
     def run(
@@ -44,17 +43,15 @@ class Runner:
         With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
         """
         call = self._call_type(output_names, input_feed, run_options)
-        if timeout is not None:
-            call.set_timeout(timeout)
         if interruptible and run_options is not None:
             raise unstoppable("interruptible")
-        if self._executor is not None or (
-            interruptible and threading.current_thread() is threading.main_thread()
-        ):
-            outputs: Outputs = Job(call).run_interruptibly(self._lease, self._executor)
-        else:
-            with self._lease(on_cancel=call.cancel) as engine:
-                outputs = call.perform(engine)
+        outputs: Outputs = lifeguard.call(
+            self._target(),
+            call.perform,
+            interruptible=interruptible,
+            executor=self._executor,
+            **call.stopping(timeout),
+        )
         return outputs
 
     def submit(
@@ -70,7 +67,10 @@ class Runner:
 
         The future's `cancel()` also stops a run that has begun, though it then returns False.
         """
-        return self._start(output_names, input_feed, run_options, timeout, executor)
+        call = self._queued_call(output_names, input_feed, run_options)
+        return lifeguard.submit(
+            self._target(), call.perform, executor=self._place(executor), **call.stopping(timeout)
+        )
 
     async def arun(
         self,
@@ -82,32 +82,24 @@ class Runner:
         executor: Executor | None = None,
     ) -> Outputs:
         """Run the model off the event loop. Cancelling the task stops the run."""
-        outputs: Outputs = await self._start(
-            output_names, input_feed, run_options, timeout, executor
-        ).wait()
+        call = self._queued_call(output_names, input_feed, run_options)
+        outputs: Outputs = await lifeguard.acall(
+            self._target(), call.perform, executor=self._place(executor), **call.stopping(timeout)
+        )
         return outputs
 
-    def _start(
-        self,
-        output_names: Names,
-        input_feed: Feed,
-        run_options: Any,
-        timeout: float | None,
-        executor: Executor | None,
-    ) -> Job:
-        if executor is not None and not isinstance(executor, Executor):
-            raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+    def _queued_call(self, output_names: Names, input_feed: Feed, run_options: Any) -> Call:
         # The caller is free to refill these containers for its next run.
         if isinstance(output_names, list):
             output_names = output_names.copy()
         if isinstance(input_feed, dict):
             input_feed = dict(input_feed)
-        call = self._call_type(output_names, input_feed, run_options)
-        if timeout is not None:
-            call.set_timeout(timeout)
-        job = Job(call)
-        job.start(self._lease, executor if self._executor is None else self._executor)
-        return job
+        return self._call_type(output_names, input_feed, run_options)
+
+    def _place(self, executor: Executor | None) -> Executor | None:
+        if executor is not None and not isinstance(executor, Executor):
+            raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
+        return executor if self._executor is None else self._executor
 
 
 class Engine:
@@ -129,8 +121,8 @@ class LeasedSession(Runner):
         self._call_type = engine.call_type
         self._executor = engine.executor
 
-    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
-        return self._held.branch(on_cancel=on_cancel, handoff=handoff)
+    def _target(self) -> Lease[Any]:
+        return self._held
 
 
 class Session(Runner, Closeable):
@@ -141,8 +133,8 @@ class Session(Runner, Closeable):
         """The handle that guards the native session."""
         return self._handle
 
-    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
-        return self.handle.lease(on_cancel=on_cancel, handoff=handoff)
+    def _target(self) -> Handle[Any]:
+        return self.handle
 
     def cancel(self) -> None:
         """Stop this session's current and queued runs. The session stays open."""

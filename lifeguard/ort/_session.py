@@ -16,22 +16,18 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, get_args
 
-from lifeguard import Handle, Lease
+import lifeguard
+from lifeguard import Handle
 
 from . import _metadata
 from ._call import Call, Feed, Names, Outputs
-from ._engine import Stock, StockCall, StockEngine, empty_frames
-from ._job import Job
+from ._engine import NO_FEED, Stock, StockCall, StockEngine, empty_frames, spare_calls
 from ._recipe import Recipe
 from ._reference import AfterFork, Reference
 from ._runner import Session
 from ._stock_calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
 
 DEFAULT_NAME = "InferenceSession"
-
-# Making a call and its RunOptions costs a seventh of a small model's run, so `run` reuses them.
-_spare_calls: list[StockCall] = []
-_NO_FEED: Feed = {}
 
 
 class InferenceSession(Session, Stock):  # type: ignore[misc]
@@ -82,8 +78,8 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         """The handle that guards the native session. A forked child gets a new one."""
         return self._reference.current()
 
-    def _lease(self, *, on_cancel: Callable[[], None], handoff: bool = False) -> Lease[Any]:
-        return self._reference.current().lease(on_cancel=on_cancel, handoff=handoff)
+    def _target(self) -> Handle[Any]:
+        return self._reference.current()
 
     def share(self, *, owner: Any = None, name: str | None = None) -> Self:
         """Return another session over the same loaded model, to be closed on its own."""
@@ -105,23 +101,25 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
         With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
         """
-        if interruptible:
+        if interruptible or (timeout is not None and run_options is not None):
             return super().run(
-                output_names, input_feed, run_options, timeout=timeout, interruptible=True
+                output_names, input_feed, run_options, timeout=timeout, interruptible=interruptible
             )
         try:
-            call = _spare_calls.pop()
+            call = spare_calls.pop()
         except IndexError:
             call = StockCall(output_names, input_feed, run_options)
         call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
-        if timeout is not None:
-            call.set_timeout(timeout)
-        with self._reference.current().lease(on_cancel=call.cancel) as engine:
-            outputs: Outputs = call.perform(engine)
-        if not call.stopped_by:  # and with the lease gone, nothing can stop it now
-            call.input_feed = _NO_FEED
-            call.output_names = call.run_options = call.deadline = None
-            _spare_calls.append(call)
+        handle = self._reference.current()
+        if timeout is None:
+            with handle.lease(on_cancel=call.cancel) as engine:
+                outputs: Outputs = call.perform(engine)
+        else:
+            outputs = lifeguard.call(handle, call.perform, timeout=timeout, cancel=call.cancel)
+        if not call.stopped:  # and with the lease gone, nothing can stop it now
+            call.input_feed = NO_FEED
+            call.output_names = call.run_options = None
+            spare_calls.append(call)
         return outputs
 
     def run_async(
@@ -138,7 +136,7 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         self._validate_input(list(input_feed.keys()))
         names = output_names.copy() if isinstance(output_names, list) else output_names
         call = CallbackCall(names, dict(input_feed), run_options, callback, user_data)
-        Job(call).start(self._reference.current().lease, None)
+        call.start(self._reference.current())
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None

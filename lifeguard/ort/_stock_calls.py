@@ -2,7 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import Context
+from functools import partial
 from typing import Any
+
+from lifeguard import Handle, Lease, submit
 
 from ._binding import GuardedBinding
 from ._call import Feed, Names
@@ -60,13 +65,33 @@ class CallbackCall(StockCall):
         super().__init__(output_names, input_feed, run_options)
         self._callback = callback
         self._user_data = user_data
+        self._began = False
 
-    def perform(self, engine: StockEngine) -> None:
+    def start(self, handle: Handle[StockEngine]) -> None:
+        with handle.lease() as engine:
+            lease = handle.lease(handoff=True)  # for the callback of a run that never begins
+            try:
+                future = submit(handle, self._run_and_call_back, cancel=self.cancel)
+                future.add_done_callback(partial(self._left_queue, lease, engine.name))
+            except BaseException:
+                lease.release()
+                raise
+
+    def _run_and_call_back(self, engine: StockEngine) -> None:
+        self._began = True
         try:
-            outputs, message = super().perform(engine), ""
+            outputs, message = self.perform(engine), ""
         except Exception as error:
             outputs, message = [], str(error) or repr(error)
-        try:
-            self._callback(outputs, self._user_data, message)
+        self._call_back(engine.name, outputs, message)
+
+    def _left_queue(self, lease: Lease[Any], name: str, future: Future[None]) -> None:
+        with lease:
+            if not self._began:
+                self._call_back(name, [], str(future.exception()))
+
+    def _call_back(self, name: str, outputs: Any, message: str) -> None:
+        try:  # outside the run's context, in which a stop would refuse the callback's own runs
+            Context().run(self._callback, outputs, self._user_data, message)
         except Exception:
-            _log.exception("the run_async callback of %r raised", engine.name)
+            _log.exception("the run_async callback of %r raised", name)

@@ -12,7 +12,6 @@ import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from ctypes import c_char_p
-from time import monotonic
 from typing import Any, Self
 
 import lifeguard
@@ -137,32 +136,43 @@ class Session(lifeguard.Closeable):
     ) -> list[Any]:
         """Return a numpy array for each output; None asks for all those of the signature.
 
-        A run that close stops raises CallCancelledError, or DeadlineError after `timeout` seconds.
+        A run that close stops raises CallCancelledError, or DeadlineError after `timeout` seconds
+        or at the request's deadline.
         """
-        deadline = _deadline(timeout)
+        _check_timeout(timeout)
         if output_names is None and self._outputs is None:
             raise ValueError("a GraphDef declares no outputs, so name those to compute")
         names = self.output_names if output_names is None else _strings(output_names, "outputs")
         if not isinstance(input_feed, Mapping):
             raise TypeError(f"input_feed must be a mapping, not {type(input_feed).__name__}")
-        with self._handle.lease() as session:
+        with lifeguard.deadline(timeout) as request, self._handle.lease() as session:
             fetches = [self._endpoint("output", self._outputs, name) for name in names]
             inputs = [self._endpoint("input", self._inputs, name) for name in input_feed]
             feed = [(each, each.accept(input_feed[each.name])) for each in inputs]
-            left = deadline - monotonic()
-            if left <= 0:
-                raise self._late()
-            timeout_in_ms = math.ceil(left * 1000) if left < _NEVER else 0
+            left = request.remaining
+            if request.cancelled:
+                raise self._stopped(request)
+            timeout_in_ms = 0 if left is None or left >= _NEVER else math.ceil(left * 1000) or 1
             try:
                 return _graph.run(self._api, session, fetches, feed, timeout_in_ms)
             except TensorFlowError as error:
                 if error.code == DEADLINE_EXCEEDED and timeout_in_ms:
                     raise self._late() from error
                 if error.code == CANCELLED and self.closed:
-                    raise lifeguard.CallCancelledError(
-                        f"the run of {self._handle.name!r} was cancelled"
-                    ) from error
+                    raise self._cancelled() from error
                 raise
+
+    def _stopped(self, request: lifeguard.Deadline) -> lifeguard.CallCancelledError:
+        try:
+            request.check()
+        except lifeguard.DeadlineError:
+            return self._late()
+        except lifeguard.CallCancelledError:
+            pass
+        return self._cancelled()
+
+    def _cancelled(self) -> lifeguard.CallCancelledError:
+        return lifeguard.CallCancelledError(f"the run of {self._handle.name!r} was cancelled")
 
     def _late(self) -> lifeguard.DeadlineError:
         return lifeguard.DeadlineError(f"the run of {self._handle.name!r} passed its deadline")
@@ -212,14 +222,11 @@ def _cancel_all(api: Api, session: int) -> None:
         api.TF_CloseSession(session, status)
 
 
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, numbers.Real):
+def _check_timeout(timeout: float | None) -> None:
+    if timeout is not None and not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if not timeout >= 0:
+    if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
-    return monotonic() + float(timeout)
 
 
 def _strings(values: Iterable[str], what: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
-from lifeguard import CallCancelledError, Handle, Lease
+from lifeguard import Handle, Lease
 
 from .._call import Call, Feed, Names
 from .._runner import Engine, Session
@@ -50,7 +50,7 @@ class NativeCall(Call):
         ):
             # `interrupt` writes and reads these two in the opposite order, so one side sees both.
             self._options = lease
-            if self.stopped_by:
+            if self.stopped:
                 lease.cancel()
             return run(api, engine.pointer, options, names, feed)
 
@@ -60,7 +60,7 @@ class NativeCall(Call):
 
     def _terminate(self, set_terminate: Any, options: int) -> None:
         # A shutdown may cancel the options' lease before the session's.
-        self.stopped_by = self.stopped_by or CallCancelledError
+        self.stopped = True
         set_terminate(options)
 
 

@@ -1,0 +1,225 @@
+"""The deadline of a request: everything in its context that can be stopped, stops with it.
+
+Deadlines nest, and each call has one of its own, so they form a tree. A deadline refers to its
+parent, and weakly to what it *covers*: its children, and the leases that the core gives it. It has
+one outcome, which the first to append decides: it is stopped, with an error class, or it has ended.
+One that has ended sets no limit, but still passes its parent's on to work that outlived its block.
+
+    cover   add the lease, then look for a stop          stop   decide, then cancel what is covered
+
+Whichever way those interleave, the lease is refused or cancelled.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Token
+from math import inf
+from time import monotonic
+from typing import Any, NoReturn, Self
+from weakref import ref
+
+from .._core.options import seconds as checked_seconds
+from .._errors import CallCancelledError, DeadlineError
+from .._gate.request import current_request
+from .timer import timer
+
+Reason = type[CallCancelledError]
+
+
+class Deadline:
+    """What `deadline()` returns. Its methods may be called from any thread."""
+
+    __module__ = "lifeguard"
+    __slots__ = (
+        "__weakref__",
+        "_covered",
+        "_due",
+        "_outcome",
+        "_parent",
+        "_seconds",
+        "_token",
+        "_waiters",
+    )
+
+    def __init__(self, seconds: float | None) -> None:
+        if type(seconds) is not float or not seconds >= 0.0:
+            seconds = checked_seconds(seconds, "seconds")
+        self._seconds = seconds
+        self._due = inf
+        self._parent: Deadline | None = None
+        self._outcome: list[Reason | None] = []  # the first counts; None if it has ended
+        self._covered: set[ref[Any]] = set()
+        self._waiters: set[Callable[[], object]] = set()
+        self._token: Token[Any] | None = None
+
+    def __enter__(self) -> Self:
+        if self._token is not None:
+            raise RuntimeError("a Deadline can be entered only once; call deadline() again")
+        self._begin()
+        self._token = current_request.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A generator that yields inside the block can leave it out of turn, or in another context.
+        current: Any = current_request.get()
+        if self._token is not None and (current is self or self in _lineage(current)):
+            with suppress(ValueError):
+                current_request.reset(self._token)
+        if kind is None:
+            self._end()
+        else:
+            self.cancel()
+
+    def cancel(self) -> None:
+        """Stop the calls in flight, and refuse later ones. After a normal end, do nothing."""
+        if not self._outcome:
+            self._outcome.append(self._reason() or CallCancelledError)
+        if self._reason() is None:
+            return
+        timer.forget(self.cancel)
+        for wake in self._waiters.copy():
+            wake()
+        for covered in self._covered.copy():
+            if (lease_or_child := covered()) is not None:
+                lease_or_child.cancel()
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether this deadline, or one around it, has expired or been cancelled."""
+        return self._reason() is not None
+
+    @property
+    def remaining(self) -> float | None:
+        """The seconds until the earliest limit in force, 0 once stopped, or None for no limit."""
+        if self._reason() is not None:
+            return 0.0
+        due = min((each._due for each in _lineage(self) if not each._outcome), default=inf)
+        if self._due == inf and not self._outcome:  # its clock may not have started
+            due = min(due, monotonic() + self._seconds)
+        return None if due == inf else max(0.0, due - monotonic())
+
+    def check(self) -> None:
+        """Raise DeadlineError if the time is up, or CallCancelledError if it was cancelled."""
+        if (reason := self._reason()) is not None:
+            raise self._error(reason)
+
+    def __repr__(self) -> str:
+        if (reason := self._reason()) is not None:
+            return f"<Deadline {'expired' if reason is DeadlineError else 'cancelled'}>"
+        left = self.remaining
+        return "<Deadline with no limit>" if left is None else f"<Deadline in {left:.3g} s>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Deadline cannot be copied or pickled; pass on its `remaining`")
+
+    def _begin(self) -> None:
+        """Start the clock, inside the current request."""
+        parent: Any = current_request.get()
+        if parent is not None:
+            self._nest_in(parent)
+        if self._seconds != inf:
+            self._due = monotonic() + self._seconds
+            try:
+                timer.watch(self.cancel, self._due)
+            except BaseException:
+                timer.forget(self.cancel)
+                raise
+
+    def _end(self) -> None:
+        if self._due != inf:
+            if self._due <= monotonic():  # too late: the timer stops what is still in flight
+                return
+            timer.forget(self.cancel)
+        self._outcome.append(None)
+        if (parent := self._parent) is not None and parent._outcome:
+            self._nest_in(parent)
+
+    def _nest_in(self, parent: Deadline | None) -> None:
+        """Those that have ended are passed over, or work that starts more would build a chain."""
+        while parent is not None and parent._outcome and parent._outcome[0] is None:
+            parent = parent._parent
+        if parent is not None:
+            parent._covered.add(ref(self, parent._covered.discard))
+        self._parent = parent
+
+    def _reason(self) -> Reason | None:
+        """Why this is stopped. It reads the clock, so the answer never waits for the timer."""
+        each: Deadline | None = self
+        while each is not None:
+            if each._outcome:
+                if (reason := each._outcome[0]) is not None:
+                    return reason
+            elif each._due <= monotonic():
+                return DeadlineError
+            each = each._parent
+        return None
+
+    def _error(self, reason: Reason) -> CallCancelledError:
+        return stop_error(reason, "the request")
+
+    # What the core asks of a `Request`.
+
+    _raise_if_stopped = check
+
+    def _cover(self, lease: Any) -> None:
+        covered = self._covered
+        covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
+        if (reason := self._reason()) is not None:
+            raise self._error(reason)
+
+    def _subscribe(self, wake: Callable[[], object]) -> None:
+        self._waiters.add(wake)
+
+    def _unsubscribe(self, wake: Callable[[], object]) -> None:
+        self._waiters.discard(wake)
+
+
+def deadline(seconds: float | None) -> Deadline:
+    """Limit everything in a `with` block that can be stopped. With None there is no time limit.
+
+    When it expires or is cancelled, calls in flight are stopped and later ones refused. It follows
+    `contextvars`, and the clock starts on entering. Leaving by an exception cancels it.
+    """
+    return Deadline(seconds)
+
+
+def stop_error(reason: Reason, subject: str, detail: str = "") -> CallCancelledError:
+    what = "passed its deadline" if reason is DeadlineError else "was cancelled"
+    return reason(f"{subject} {what}{detail}")
+
+
+def _lineage(innermost: Any) -> list[Deadline]:
+    lineage = []
+    while innermost is not None:
+        lineage.append(innermost)
+        innermost = innermost._parent
+    return lineage
+
+
+def _after_fork() -> None:
+    """The thread that forked is still inside its deadlines. Other threads' calls are not here."""
+    lineage = _lineage(current_request.get())
+    for each in lineage:
+        each._waiters.clear()
+        for covered in each._covered.copy():
+            if isinstance(child := covered(), Deadline) and child not in lineage:
+                each._covered.discard(covered)
+        if each._due != inf and not each._outcome:
+            timer.watch(each.cancel, each._due)
+    # A pool's worker never leaves the block in which it happened to be started.
+    if lineage and (multiprocessing := sys.modules.get("multiprocessing.util")):
+        multiprocessing.register_after_fork(lineage[0], _leave_all)
+
+
+def _leave_all(innermost: Deadline) -> None:
+    current_request.set(None)
+    for each in _lineage(innermost):
+        timer.forget(each.cancel)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

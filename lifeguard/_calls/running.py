@@ -1,0 +1,152 @@
+"""One call of a function under a lease, and how it is stopped.
+
+A call is a deadline of its own, current while the function runs. So its timeout, its future and a
+close all reach whatever the function calls in turn.
+
+An interrupt that comes before the native code has begun is lost on many libraries, so `cancel` is
+repeated. One that came after the function had returned would hit somebody else's call:
+
+    the caller      clear `_running`, then look for a stop; if there is one, wait for `_cancelling`
+    the canceller   decide the stop, take `_cancelling`, then call `cancel` only if `_running`
+
+Each attempt is a lease's `on_cancel`, so that it may use a library that is closing, and does not
+wait for the Lock that the call holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Context
+from time import monotonic
+from typing import Any
+
+from .._core.log import log
+from .._errors import CallCancelledError
+from .._gate import Lease
+from .._gate.request import current_request
+from .._stdlib import RLock
+from .request import Deadline, Reason, stop_error
+from .timer import timer
+
+Function = Callable[[Any], Any]
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # the pause between attempts doubles, in seconds
+
+
+class Call(Deadline):
+    __slots__ = (
+        "_cancel",
+        "_cancelling",
+        "_failure",
+        "_lease",
+        "_name",
+        "_pause",
+        "_running",
+        "_value",
+    )
+    _failure: Exception | None  # what the latest attempt raised; set by the first
+    _value: Any
+
+    def __init__(self, seconds: float, cancel: Function | None, name: str | None) -> None:
+        Deadline.__init__(self, seconds)
+        self._cancel = cancel
+        self._cancelling: Any = None if cancel is None else RLock()
+        self._failure = None
+        self._lease: Lease[Any] | None = None
+        self._name = name
+        self._pause = _FIRST_PAUSE
+        self._running = False
+
+    def run_here(self, take_lease: Callable[..., Lease[Any]], function: Function) -> Any:
+        outer = current_request.get()
+        try:
+            self._begin()
+            current_request.set(self)
+            with (lease := take_lease(on_cancel=self._on_cancel)) as value:
+                self._lease = lease
+                return self._perform(function, value)
+        except BaseException:
+            current_request.set(outer)
+            self.cancel()
+            raise
+        finally:
+            current_request.set(outer)  # first, and in C: Ctrl-C must not leave this call current
+            self._lease = self._cancel = self._value = None
+
+    def cancel(self) -> None:
+        Deadline.cancel(self)
+        if self._outcome[0] is not None and (lease := self._lease) is not None:
+            lease.cancel()
+
+    def _perform(self, function: Function, value: Any) -> Any:
+        """Call the function, under the lease. One that returns keeps its result, even if late."""
+        self._value = value
+        try:
+            try:
+                self._running = True
+                self.check()
+                result = function(value)
+            finally:
+                self._running = False
+                if self._outcome and self._cancelling is not None:
+                    with self._cancelling:
+                        timer.forget(self._repeat)
+        except Exception as error:
+            if (reason := self._reason()) is not None and self._explains(error):
+                raise self._error(reason) from error
+            raise
+        if self._failure is not None:
+            raise self._error(self._reason() or CallCancelledError) from self._failure
+        self._end()
+        return result
+
+    def _explains(self, error: BaseException) -> bool:
+        """Whether the stop is what made the function fail, though its error does not say so."""
+        if isinstance(error, CallCancelledError):
+            return False
+        if self._cancel is not None:
+            return True
+        seen = set()  # another package may have wrapped the error of a call inside this one
+        cause: BaseException | None = error
+        while cause is not None and id(cause) not in seen:
+            if isinstance(cause, CallCancelledError):
+                return True
+            seen.add(id(cause))
+            cause = cause.__cause__ or cause.__context__
+        return False
+
+    def _error(self, reason: Reason) -> CallCancelledError:
+        failure = self._failure
+        detail = "" if failure is None else f", and its cancel function raised {failure!r}"
+        return stop_error(reason, self._describe(), detail)
+
+    def _describe(self) -> str:
+        name = self._name or getattr(self._lease, "_name", None)
+        return "the call" if name is None else f"the call on {name!r}"
+
+    def _on_cancel(self) -> None:
+        self.cancel()
+        self._attempt()
+
+    def _attempt(self) -> None:
+        if (cancel := self._cancel) is None:
+            return
+        with self._cancelling:
+            if not self._running:
+                return
+            try:
+                cancel(self._value)
+                self._failure = None
+            except Exception as error:
+                if self._failure is None:  # say so now, as the function may never return
+                    log(f"the cancel function of {self._describe()} failed", error)
+                self._failure = error
+            finally:
+                timer.watch(self._repeat, monotonic() + self._pause)
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def _repeat(self) -> None:
+        with self._cancelling:
+            if self._running and (lease := self._lease) is not None:
+                # A branch of a cancelled lease starts cancelled, which runs its hook.
+                Context().run(lease.branch, on_cancel=self._attempt, handoff=True).release()
