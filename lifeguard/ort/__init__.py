@@ -7,7 +7,8 @@ import os
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from ._install import install, uninstall
+from ._model.size import model_size
 from ._runtime.runtime import Runtime
 from ._session import InferenceSession
 
-__all__ = ["InferenceSession", "Runtime", "install", "uninstall"]
+__all__ = ["InferenceSession", "Runtime", "install", "model_size", "uninstall"]

@@ -1,10 +1,12 @@
 """Models for tests and benchmarks, as serialized bytes, and their inputs."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 X = np.arange(4, dtype=np.float32).reshape(1, 4)
 FEED = {"x": X}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%064d\nsize 9000\n" % 0
 
 
 def build(nodes, inputs, outputs, initializers=(), **properties):
@@ -36,6 +38,28 @@ def identity(element, shape=None):
         [tensor("x", shape, element)],
         [tensor("y", shape, element)],
     )
+
+
+def layers(count=1, size=25_000, value=1):
+    """y = x + count * value, with `count` separate weights of `size` floats."""
+    names = ["x", *(f"t{i}" for i in range(1, count)), "y"]
+    return build(
+        [helper.make_node("Add", [names[i], f"w{i}"], [names[i + 1]]) for i in range(count)],
+        [tensor("x", [1])],
+        [tensor("y", [size])],
+        [numpy_helper.from_array(np.full(size, value, "f"), f"w{i}") for i in range(count)],
+    )
+
+
+ZERO = {"x": np.zeros(1, np.float32)}  # for `layers`
+
+
+def save_external(model, path, **options):
+    """Write a model, with its weights in "weights.bin" beside it."""
+    path.with_name("weights.bin").unlink(missing_ok=True)  # onnx would append
+    options = {"location": "weights.bin", **options}
+    onnx.save(onnx.load_from_string(model), path, save_as_external_data=True, **options)
+    return path
 
 
 def slow(size=128):
