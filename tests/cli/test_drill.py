@@ -254,6 +254,54 @@ def test_a_corrupt_model(drill):
     assert "cannot load model.onnx" in line and "INVALID_PROTOBUF" in line
 
 
+def test_a_git_lfs_pointer(drill):
+    assert "is a Git LFS pointer" in one_line(drill(write(models.LFS_POINTER)))
+
+
+@pytest.mark.parametrize(
+    ("name", "record", "warns"),
+    [
+        ("onnxruntime_gpu", "onnxruntime/__init__.py,,", True),
+        ("onnxruntime-openvino", "", True),
+        ("onnxruntime-brandnew", "onnxruntime/__init__.py,,", True),
+        ("onnxruntime-extensions", "", False),
+    ],
+)
+def test_builds_installed_over_each_other(drill, tmp_path, monkeypatch, name, record, warns):
+    for path, text in {
+        "other-1.0.dist-info/METADATA": f"Name: {name}\nVersion: 1.0\n",
+        "other-1.0.dist-info/RECORD": record,
+        "onnxruntime/__init__.py": "",
+    }.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_text(text)
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    cure = f"pip uninstall -y onnxruntime {name.replace('_', '-')} && "
+    assert (cure in drill("gone.onnx").err) == warns
+
+
+def reshaping(size):
+    """A model that runs only if its symbolic axis has this size."""
+    shape = helper.make_tensor("shape", TensorProto.INT64, [1], [size])
+    return models.build(
+        [helper.make_node("Reshape", ["x", "shape"], ["y"])],
+        [models.tensor("x", [1, "my samples"])],
+        [models.tensor("y", [size])],
+        [shape],
+    )
+
+
+def test_sizes_that_cannot_be_guessed_get_their_flags(drill):
+    line = one_line(drill(write(reshaping(576))))
+    assert "--dim 'my samples=64'" in line and "--inputs FILE.npz, which holds x" in line
+
+
+@pytest.mark.slow
+def test_other_usual_sizes_are_tried(drill):
+    result = drill(write(reshaping(512)), "--only", "fork", "--trials", 1)
+    assert result.status == 0 and "x float32[1, 512]" in result.out
+
+
 def test_a_missing_extra():
     command = [sys.executable, "-S", *COMMAND[1:]]
     result = subprocess.run(command, cwd=children.ROOT, capture_output=True, text=True)
@@ -327,6 +375,20 @@ def test_inputs_follow_the_signature():
     ]
     with pytest.raises(ValueError, match=r"'x' is a tensor\(bfloat16\)"):
         feed.make_up([argument("x", "bfloat16", [1])], {})
+
+
+def test_names_decide_sizes_and_any_axis_can_be_set_alone():
+    inputs = [
+        argument("x", "float", [None, "num_channels", "?", "?"]),
+        argument("past", "float", [2, "batch_size", "past_length", "n"]),
+        argument("mask", "int64", ["batch_size", "past_length + 1", "n"]),
+        argument("sr", "int64", []),
+        argument("gain", "float", []),
+    ]
+    arrays, _ = feed.make_up(inputs, {"?": 48, "x:3": 192, "mask:2": 7})
+    shapes = [(1, 3, 48, 192), (2, 1, 0, 64), (1, 64, 7), (), ()]
+    assert [each.shape for each in arrays.values()] == shapes
+    assert arrays["sr"] == 16000
 
 
 def test_outputs_are_compared_within_a_tolerance():

@@ -31,8 +31,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         type=_dimension,
         default=[],
         metavar="NAME=N",
-        help="the size of a symbolic dimension, or of an unnamed one as INPUT:AXIS=N; repeatable "
-        "(default: 1 for a first axis, else 64)",
+        help="the size of a symbolic dimension, or of one axis as INPUT:AXIS=N; repeatable "
+        "(default: the first of a few usual sizes that the model runs on)",
     )
     inputs.add_argument(
         "--inputs", metavar="FILE.npz", help="arrays to feed, by name, in place of made-up ones"

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 
-from . import report
+from . import builds, report
 from .hazards import HAZARDS, Hazard
 from .plan import BUILTIN_MODEL, Plan
 from .progress import Progress
@@ -25,6 +25,8 @@ class _CannotRun(Exception):
 
 def run(args: argparse.Namespace) -> int:
     try:
+        if conflict := builds.conflict():
+            print(f"lifeguard drill: warning: {conflict}", file=sys.stderr)
         _check_requirements(args.model)
         with tempfile.TemporaryDirectory(prefix="lifeguard-drill-") as folder:
             plan = Plan(
@@ -52,6 +54,7 @@ def _check_requirements(model: str | None) -> None:
         if importlib.util.find_spec(package) is None:
             raise _CannotRun(
                 f'{package} is not installed; in lifeguard\'s folder, run: pip install ".[ort]"'
+                " (for an accelerator, install its build, such as onnxruntime-gpu, instead)"
             )
     if model is not None and not os.path.isfile(model):
         problem = "not a file" if os.path.exists(model) else "no such file"

@@ -1,5 +1,7 @@
 """What the command tells each child."""
 
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,3 +24,9 @@ class Plan:
     def patience(self) -> float:
         """The seconds after which a trial has hung. It outlasts lifeguard's own exit deadline."""
         return 10 + 10 * (self.load_seconds + self.run_seconds)
+
+
+def dim_flags(sizes: Mapping[str, int]) -> str:
+    """Write sizes as flags to paste into a shell. An axis that was left empty has none."""
+    flags = (shlex.quote(f"{name}={size}") for name, size in sizes.items() if size)
+    return " ".join(f"--dim {flag}" for flag in flags)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import lifeguard
 
 from .hazards import Hazard
-from .plan import BUILTIN_MODEL, Plan
+from .plan import BUILTIN_MODEL, Plan, dim_flags
 from .trial import Outcome
 
 _WIDTH = 80
@@ -51,11 +51,10 @@ def heading(plan: Plan, baseline: dict[str, Any], trials: int) -> str:
     model = "built-in" if plan.model == BUILTIN_MODEL else plan.model
     model += f" (loads in {_duration(plan.load_seconds)}, runs in {_duration(plan.run_seconds)})"
     gate = "C gate" if lifeguard.ACCELERATED else "pure Python gate"
-    sizes = " ".join(f"--dim {name}={size}" for name, size in baseline["sizes"].items())
     fields = [
         ("model", model),
         *(("" if index else "inputs", each) for index, each in enumerate(baseline["inputs"])),
-        ("sizes", sizes),
+        ("sizes", dim_flags(baseline["sizes"])),
         ("outputs", "" if baseline["repeatable"] else "vary from run to run, so not compared"),
         ("runtime", f"onnxruntime {baseline['version']}, {plan.provider}"),
         ("guard", f"lifeguard's {gate}, on Python {platform.python_version()}"),
