@@ -1,4 +1,10 @@
-"""ONNX Runtime sessions that can be closed, cancelled and given deadlines."""
+"""ONNX Runtime sessions that can be closed, cancelled and given deadlines.
+
+_dropin     InferenceSession and install(), over the stock Python package
+_runtime    Runtime, over the C API
+_backend    what those two share: stopping runs and loads, and giving memory back
+_model      what a model's files tell without a load: size, damage and identity
+"""
 
 import os
 
@@ -6,9 +12,9 @@ import os
 # and can hang the exit of a forked child.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from ._install import install, uninstall
+from ._dropin.install import install, uninstall
+from ._dropin.session import InferenceSession
 from ._model.size import model_size
 from ._runtime.runtime import Runtime
-from ._session import InferenceSession
 
 __all__ = ["InferenceSession", "Runtime", "install", "model_size", "uninstall"]

@@ -11,8 +11,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 from lifeguard import Handle, Lease
 
-from .._call import Call, Feed, Names
-from .._runner import Engine, Session
+from .._backend.call import Call, Feed, Names
+from .._backend.runner import Engine, Session
 from .api import result_of
 from .call import run
 from .env import Env

@@ -14,9 +14,9 @@ from onnxruntime.capi._pybind_state import OrtValueVector
 
 from lifeguard import Handle
 
-from ._engine import empty_frames
-from ._reference import Reference
-from ._variants import variant
+from .engine import empty_frames
+from .reference import Reference
+from .variants import variant
 
 _stock_init = IOBinding.__init__
 

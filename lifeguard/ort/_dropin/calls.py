@@ -9,9 +9,9 @@ from typing import Any
 
 from lifeguard import Handle, Lease, submit
 
-from ._binding import GuardedBinding
-from ._call import Feed, Names
-from ._engine import StockCall, StockEngine
+from .._backend.call import Feed, Names
+from .binding import GuardedBinding
+from .engine import StockCall, StockEngine
 
 _log = logging.getLogger("lifeguard")
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from ._options import Options
+from .options import Options
 
 _FORMAT = 1
 

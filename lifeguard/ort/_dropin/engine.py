@@ -20,10 +20,11 @@ from onnxruntime.capi._pybind_state import EPFail
 
 from lifeguard import CallCancelledError, ForkedError, Lease, Lock, exiting
 
-from . import _heap, _metadata
-from ._call import Call, Feed, Names, Outputs
-from ._recipe import Recipe, Stamp, snapshot
-from ._runner import Engine, LeasedSession
+from .._backend import heap
+from .._backend.call import Call, Feed, Names, Outputs
+from .._backend.runner import Engine, LeasedSession
+from . import descriptions
+from .recipe import Recipe, Stamp, snapshot
 
 T = TypeVar("T")
 
@@ -182,7 +183,7 @@ class StockEngine(Engine):
             )
 
     def adopt(self, stock: Any) -> None:
-        metadata = _metadata.read(stock)
+        metadata = descriptions.read(stock)
         if self.recipe is not None:
             self.recipe.options.vouch_for(stock.get_session_options())
         if self.fallback is None:
@@ -251,7 +252,7 @@ class StockEngine(Engine):
         if stock is not None:
             vars(stock).clear()  # in case a debugger or profiler has kept a frame
             # Trimming takes as long as all the rest, and a close that stops runs is in a hurry.
-            _heap.trim_after(self._stamp.size, wait=not self._interrupted)
+            heap.trim_after(self._stamp.size, wait=not self._interrupted)
 
 
 def _construct(engine: StockEngine, model: Any, providers: Any, provider_options: Any) -> Any:

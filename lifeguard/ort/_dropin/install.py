@@ -9,10 +9,10 @@ install() or by uninstall().
 import functools
 from typing import Any
 
-from ._engine import Stock, StockEngine, stock_init
-from ._reference import Reference
-from ._session import DEFAULT_NAME, InferenceSession
-from ._variants import variant
+from .engine import Stock, StockEngine, stock_init
+from .reference import Reference
+from .session import DEFAULT_NAME, InferenceSession
+from .variants import variant
 
 
 @functools.wraps(stock_init)

@@ -19,13 +19,13 @@ from typing import Any, Self, get_args
 import lifeguard
 from lifeguard import Handle
 
-from . import _metadata
-from ._call import Call, Feed, Names, Outputs
-from ._engine import NO_FEED, Stock, StockCall, StockEngine, empty_frames, spare_calls
-from ._recipe import Recipe
-from ._reference import AfterFork, Reference
-from ._runner import Session
-from ._stock_calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
+from .._backend.call import Call, Feed, Names, Outputs
+from .._backend.runner import Session
+from . import descriptions
+from .calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
+from .engine import NO_FEED, Stock, StockCall, StockEngine, empty_frames, spare_calls
+from .recipe import Recipe
+from .reference import AfterFork, Reference
 
 DEFAULT_NAME = "InferenceSession"
 
@@ -170,7 +170,7 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
 
         def get_provider_graph_assignment_info(self) -> Sequence[Any]:
             with self._reference.current().lease() as engine:
-                return engine.apply(_metadata.read_assignments)
+                return engine.apply(descriptions.read_assignments)
 
     @property
     def _enable_fallback(self) -> bool | None:
@@ -244,7 +244,7 @@ _INHERITED_METHODS = {
 
 
 def _mirror_stock() -> None:
-    for name in _metadata.ATTRIBUTES:
+    for name in descriptions.ATTRIBUTES:
         setattr(InferenceSession, name, _Mirror(functools.partial(_read_metadata, name)))
     for name in _LEASED_ATTRIBUTES:
         setattr(InferenceSession, name, _Mirror(functools.partial(_read_leased, name)))

@@ -2,7 +2,7 @@
 
 A backend supplies three classes:
 
-- a `Call` (see _call.py), which executes and interrupts one run;
+- a `Call` (see call.py), which executes and interrupts one run;
 - an `Engine`, the value of the session's handle, with `call_type` set to that class. Make the
   handle with `destroy_on="off-loop"`;
 - a `Session`, with `_call_type` set to the same class, that stores the handle as `_handle`.
@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Self
 import lifeguard
 from lifeguard import Closeable, Handle, Lease
 
-from ._call import Call, Feed, Names, Outputs, unstoppable
+from .call import Call, Feed, Names, Outputs, unstoppable
 
 
 class Runner:
