@@ -5,16 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from functools import partial
 from math import inf
-from typing import Any, ClassVar, Generic, Literal, NoReturn, Protocol, Self, TypeAlias, TypeVar
+from typing import (
+    Any,
+    ClassVar,
+    Generic,
+    Literal,
+    NoReturn,
+    Protocol,
+    Self,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+)
 
 from .._gate import Entrance, Guard
+from .._wrapping.callback import callback
+from .._wrapping.view import view
 from .cancel import cancel_calls
 from .close import aclose, close
 from .detach import detach
 from .keep import keep
 from .link import link
 from .lock import Lock
-from .node import DONE, PROCESS, Fate, Node, ScopeNode, ShareNode
+from .node import DONE, PROCESS, Fate, Node, ScopeNode, ShareNode, kept
 from .options import (
     OFF_LOOP,
     PLAIN,
@@ -187,6 +200,36 @@ class Handle(Entrance[T_co], Closeable, Generic[T_co]):
         if find_handle(obj) is not None:
             raise TypeError("keep() does not order destruction; pass handles in needs=[...]")
         keep(self._node, key, obj)
+
+    def view(
+        self, nbytes: SupportsIndex, *, address: object = None, readonly: bool = False
+    ) -> memoryview:
+        """The native memory at `address`, or else at the handle's value, without a copy.
+
+        `close()` does not wait for it. The destructor does, and for each slice or array made of it.
+        """
+        name = f"view of {self.name}"
+        dependant = partial(Handle, 0, None, name=name, needs=[self], at_exit="leak", warn=False)
+        return view(self, dependant, nbytes, address, readonly)
+
+    def callback(self, ctype: Any, function: Callable[..., Any]) -> Any:
+        """A pointer through which C can call `function`, under a lease, from any thread.
+
+        `ctype` is a ctypes prototype or a cffi function type. A bound method is held weakly. If
+        the function raises, or once the resource is destroyed, the call returns zero.
+        """
+        return callback(self, self._pinner(), ctype, function)
+
+    def _pinner(self) -> Callable[[], Any]:
+        node = self._node.resource
+
+        def pin() -> Any:
+            return None if node.stage == DONE and node.fate is None else node.pin()
+
+        return pin
+
+    def _kept(self) -> object:
+        return kept.setdefault(self._node.resource, {})
 
     @property
     def name(self) -> str:
