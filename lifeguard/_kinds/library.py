@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
 from .._core.guarded import guard
 from .._core.handle import Handle, HandleLike, require_handle
 from .._core.node import Node
 from .._core.options import wrong_type
+from .._wrapping import cffi_objects
+from .._wrapping.immortal import immortal
 from . import loader
 
 _UNSET: Any = object()
+
+# Closing a library does not stop its threads, nor clear the pointers in its globals. So what it
+# keeps is also held here, with the library's file, or with None if that is never unmapped.
+_kept_while_mapped: dict[int, tuple[list[bytes] | None, object]] = immortal({})
 
 
 class _LibraryNode(Node):
@@ -53,6 +60,22 @@ class Library(Handle[Any]):
         library._open(path, owner, unload, ffi)
         return library
 
+    @classmethod
+    def wrap(cls, library: Any, *, owner: HandleLike | None = None) -> Library:
+        """Guard a `ctypes.CDLL` or a cffi library that is loaded already. It is never unloaded."""
+        if isinstance(library, ctypes.CDLL):
+            path: str | None = os.fsdecode(library._name or "the program")
+        else:
+            path = cffi_objects.library_name(library)
+        if path is None:
+            raise wrong_type("library", "a ctypes.CDLL, or what ffi.dlopen returned", library)
+        wrapped, name = cls.__new__(cls), os.path.basename(path)
+        wrapped._file = None
+        Handle.__init__(wrapped, library, None, name=name, owner=owner, after_fork="reuse")
+        if not isinstance(library, ctypes.CDLL):  # cffi unloads a library when it is collected
+            _kept_while_mapped[id(library)] = None, library
+        return wrapped
+
     def _open(
         self, path: str | os.PathLike[str], owner: HandleLike | None, unload: bool, ffi: Any
     ) -> None:
@@ -68,7 +91,7 @@ class Library(Handle[Any]):
         unloader = loader.Unloader(cdll) if unload and self._file else None
         # Given a handle and not a path, cffi does not unload the library when it is collected.
         value = cdll if ffi is None else ffi.dlopen(ffi.cast("void *", cdll._handle))
-        destroy = None if unloader is None else unloader.unload
+        destroy = None if unloader is None else partial(_unload, unloader)
         name = os.path.basename(path)
         super().__init__(value, destroy, name=name, owner=parent, after_fork="reuse")
         if unloader is not None:
@@ -106,7 +129,61 @@ class Library(Handle[Any]):
             raise TypeError(f"{symbol!r} in {self.name!r} is not a function")
         return guard(function, self)
 
+    @cached_property
+    def functions(self) -> Functions:
+        """Each function, as an attribute: guarded, and with the types that it has been given."""
+        return Functions(self)
+
+    def keep(self, key: Hashable, obj: object) -> None:
+        """Keep a buffer or callback alive for as long as the library is mapped, closed or not."""
+        self._keep_while_mapped()
+        super().keep(key, obj)
+
+    def share(self, *, owner: HandleLike | None = None, name: str | None = None) -> Handle[Any]:
+        self._keep_while_mapped()  # the share can keep things too
+        return super().share(owner=owner, name=name)
+
+    def _keep_while_mapped(self) -> None:
+        if not self.destroyed:
+            kept = self._kept()
+            _kept_while_mapped[id(kept)] = self._file, kept
+
     @property
     def mapped(self) -> bool:
         """Whether the library's code is in this process now, whoever is keeping it there."""
         return self._file is None or loader.is_mapped(self._file)
+
+
+def _unload(unloader: loader.Unloader, value: object) -> None:
+    unloader.unload(value)
+    entries = _kept_while_mapped.copy()  # first: a later entry may be for a later load of its file
+    files = {tuple(file) for file, _ in entries.values() if file is not None}
+    gone = [list(file) for file in files if not loader.is_mapped(list(file))]
+    for key, (file, _) in entries.items():
+        if file in gone:
+            _kept_while_mapped.pop(key, None)
+
+
+class Functions:
+    """The functions of a library. Each is looked up once, and is a plain attribute from then on."""
+
+    def __init__(self, library: Library) -> None:
+        self.__library = library
+
+    def __getattr__(self, symbol: str) -> Any:
+        if symbol.startswith("__") and symbol.endswith("__"):
+            raise AttributeError(symbol)
+        library = self.__library
+        # A destructor may be the first to name a function, when the library is closed already.
+        with library._pinner()() or library.lease() as loaded:
+            try:
+                function = getattr(loaded, symbol)
+                if not callable(function):
+                    raise AttributeError("it is a variable or a constant")
+            except AttributeError as error:
+                message = f"{library.name!r} has no function {symbol!r}: {error}"
+                raise AttributeError(message) from None
+        return vars(self).setdefault(symbol, guard(function, library))
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"the functions of {self.__library.name!r} cannot be copied or pickled")

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import signal
 import threading
+import weakref
 from ctypes import c_int, c_void_p
 
 import cffi
@@ -51,6 +52,67 @@ def test_cffi(path, unload):
     del ffi
     gc.collect()
     assert library.mapped != unload
+
+
+def test_wrap_keeps_the_types_that_functions_were_given(path):
+    cdll = ctypes.CDLL(path)
+    cdll.add.errcheck = lambda result, *_: -result
+    with Library.wrap(cdll) as library, Handle(2, None) as two:
+        add = library.functions.add
+        assert add(two, 3) == -5 and library.functions.add is add
+        assert library.name == "lib fixturé.so"
+        with pytest.raises(AttributeError, match="no function 'nothing'"):
+            library.functions.nothing()
+    for name in "add", "visit":
+        with pytest.raises(ClosedError, match="fixturé"):
+            getattr(library.functions, name)()
+    assert library.mapped and cdll.add(1, 1) == -2
+
+
+def test_wrap_keeps_cffi_from_unloading(path):
+    ffi = cffi.FFI()
+    ffi.cdef("int add(int, int); enum { ANSWER = 42 };")
+    with Library(path, unload=True) as witness, Library.wrap(ffi.dlopen(str(path))) as library:
+        assert library.functions.add(2, 3) == library.function("add")(2, 3) == 5
+        with pytest.raises(AttributeError, match="a variable or a constant"):
+            library.functions.ANSWER()
+    del ffi, library
+    gc.collect()
+    assert witness.mapped
+
+
+def test_wrap_refuses_a_path(path):
+    with pytest.raises(TypeError, match=r"must be a ctypes\.CDLL"):
+        Library.wrap(path)
+
+
+def test_a_destructor_may_be_the_first_to_name_a_function(path):
+    sums = []
+    with Library(path) as library:
+        handle = Handle(2, lambda n: sums.append(library.functions.add(n, 1)), needs=[library])
+    handle.close()
+    assert sums == [3]
+
+
+def test_one_of_functions_as_destructor_implies_the_need(path):
+    with Library(path) as library:
+        handle = Handle(1, library.functions.fail_with)
+    assert not library.destroyed
+    handle.close()
+    assert library.destroyed
+
+
+def test_what_it_keeps_lasts_as_long_as_it_is_mapped(path):
+    buffers = [ctypes.create_string_buffer(8) for _ in range(2)]
+    replaced, kept = map(weakref.ref, buffers)
+    with Library(path, unload=True):
+        with Library(path, unload=True) as library:
+            while buffers:
+                library.keep("buffer", buffers.pop(0))
+        del library
+        gc.collect()
+        assert replaced() is None and kept() is not None
+    assert kept() is None
 
 
 def test_mapped_tells_the_truth_when_another_keeps_it_loaded(path):

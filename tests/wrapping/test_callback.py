@@ -1,0 +1,258 @@
+import ctypes
+import gc
+import threading
+import weakref
+from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
+
+import cffi
+import pytest
+
+from lifeguard import ClosedError, Handle, Lock
+from lifeguard._wrapping.callback import _RETIRED
+from tests.children import run, run_clean
+from tests.waiting import LIMIT, in_thread, until
+from tests.wrapping.emitter import LISTENER, Binding
+
+
+@pytest.fixture
+def binding(emitter_path, flavour):
+    binding = Binding(emitter_path, flavour)
+    with binding.library:
+        yield binding
+
+
+@pytest.fixture
+def handle():
+    with Handle(1, None, name="handle") as handle:
+        yield handle
+
+
+def test_c_can_call_it_until_the_destructor_has_returned(binding):
+    events = []
+    with binding.emitter(lambda event: events.append(event) or 2 * event) as emitter:
+        gc.collect()
+        assert binding.c.emitter_emit(emitter, 21) == 42
+    assert events == [21, -1]
+
+
+def test_it_runs_for_a_call_that_a_close_is_draining(binding):
+    emitter = binding.emitter(abs)
+    with emitter.lease() as pointer:
+        closing = in_thread(emitter.close)
+        until(lambda: emitter.closed)
+        assert binding.c.emitter_emit(pointer, -5) == 5
+    closing.result(LIMIT)
+
+
+def test_close_waits_for_it(handle):
+    def function(_):
+        inside.set()
+        assert go.wait(LIMIT)
+        return int(not handle.destroyed)
+
+    inside, go = threading.Event(), threading.Event()
+    call = in_thread(handle.callback(LISTENER, function), 0)
+    assert inside.wait(LIMIT)
+    with pytest.raises(TimeoutError):
+        handle.close(timeout=0.01)
+    go.set()
+    assert call.result(LIMIT) == 1
+    until(lambda: handle.destroyed)
+
+
+def test_a_close_from_inside_does_not_wait(binding):
+    def function(event):
+        if event > 0:
+            emitter.close()
+        return int(emitter.destroyed)
+
+    emitter = binding.emitter(function)
+    assert binding.c.emitter_emit(emitter, 1) == 0
+    assert emitter.destroyed
+
+
+def test_a_thread_of_the_library_does_not_wait_for_the_lock(binding):
+    called = threading.Event()
+    with binding.emitter(lambda _: called.set() or 0, lock=Lock()) as emitter, emitter.lease():
+        binding.c.emitter_start(emitter)
+        assert called.wait(LIMIT)
+
+
+def test_a_bound_method_does_not_keep_its_wrapper(binding):
+    class Wrapper:
+        def __init__(self):
+            self.handle = binding.emitter(self.on_event, warn=False)
+
+        def on_event(self, event):
+            return event + 1
+
+    wrapper = Wrapper()
+    assert binding.c.emitter_emit(wrapper, 1) == 2
+    watch = weakref.ref(wrapper)
+    del wrapper
+    assert watch() is None
+    assert binding.library.refs == 1
+
+
+def test_once_destroyed_it_returns_zero_and_lets_go_of_the_function(binding, handle):
+    def function(event):
+        return event
+
+    binding.c.set_logger(handle.callback(binding.listener, function))
+    watch = weakref.ref(function)
+    del function
+    assert binding.c.log_event(7) == 7
+    handle.close()
+    gc.collect()
+    assert (binding.c.log_event(7), watch()) == (0, None)
+
+
+def test_it_follows_the_resource_and_not_one_share(handle):
+    with handle.share() as share:
+        pointer = share.callback(LISTENER, abs)
+    assert pointer(-3) == 3
+    handle.detach()
+    assert pointer(-3) == 3
+
+
+def churn(count):
+    for _ in range(count):
+        with Handle(1, None) as handle:
+            yield weakref.ref(handle.callback(LISTENER, abs))
+
+
+def test_retired_pointers_are_freed_in_the_end_unless_c_still_calls_them():
+    forgotten, called = churn(2)
+    called()(1)
+    list(churn(_RETIRED))
+    gc.collect()
+    assert forgotten() is None
+    assert called()(1) == 0
+
+
+@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), SystemExit(3)])
+def test_an_exception_is_logged_and_leaves_no_lease(binding, caplog, error):
+    def function(event):
+        if event > 0:
+            raise error
+        return 0
+
+    with binding.emitter(function) as emitter:
+        assert binding.c.emitter_emit(emitter, 1) == 0
+        assert emitter.leases == 0
+    assert emitter.destroyed
+    [record] = caplog.records
+    assert (record.name, record.exc_info[1]) == ("lifeguard", error)
+    assert "'emitter'" in record.message
+
+
+@pytest.mark.parametrize("result", [None, "text", 1.5])
+def test_a_result_that_c_cannot_take_is_logged_and_gives_zero(binding, handle, caplog, result):
+    binding.c.set_logger(handle.callback(binding.listener, lambda _: result))
+    assert binding.c.log_event(77) == 0
+    assert [type(record.exc_info[1]) for record in caplog.records] == [TypeError]
+
+
+def test_each_type_has_its_zero(handle, caplog):
+    ffi = cffi.FFI()
+    ffi.cdef("struct point { int x, y; };")
+    cases = [
+        (CFUNCTYPE(None), 1, None, None),
+        (CFUNCTYPE(c_double), 2, 2.0, 0.0),
+        (CFUNCTYPE(c_void_p), 8, 8, None),
+        (CFUNCTYPE(c_void_p), None, None, None),
+        (CFUNCTYPE(c_char_p), None, None, None),
+        (CFUNCTYPE(ctypes.c_char), b"a", b"a", b"\0"),
+        (CFUNCTYPE(ctypes.c_bool), [1], True, False),
+        (ffi.typeof("void (*)(void)"), 1, None, None),
+        (ffi.typeof("double (*)(void)"), 2, 2.0, 0.0),
+        (ffi.typeof("char *(*)(void)"), ffi.cast("char *", 8), ffi.cast("char *", 8), ffi.NULL),
+    ]
+    pointers = [handle.callback(case[0], lambda case=case: case[1]) for case in cases]
+    point = handle.callback(ffi.typeof("struct point (*)(void)"), lambda: (1, 2))
+    assert [pointer() for pointer in pointers] == [case[2] for case in cases]
+    assert point().y == 2
+    handle.close()
+    assert [pointer() for pointer in pointers] == [case[3] for case in cases]
+    assert point().y == 0
+    assert not caplog.records
+
+
+class Slotted:
+    __slots__ = ()
+
+    def method(self, event):
+        return event
+
+
+async def asynchronous(event):
+    return event
+
+
+@pytest.mark.parametrize(
+    ("ctype", "function", "message"),
+    [
+        (c_int, abs, "ctype must be a ctypes prototype"),
+        ("int (*)(int)", abs, "ffi.typeof"),
+        (cffi.FFI().typeof("int *"), abs, "ctype must be"),
+        (LISTENER, None, "function must be callable"),
+        (LISTENER, asynchronous, "would never run"),
+        (LISTENER, Slotted().method, "__weakref__"),
+    ],
+)
+def test_misuse(handle, ctype, function, message):
+    with pytest.raises(TypeError, match=message):
+        handle.callback(ctype, function)
+
+
+def test_a_destroyed_handle_makes_none(handle):
+    handle.close()
+    with pytest.raises(ClosedError, match="'handle'"):
+        handle.callback(LISTENER, abs)
+
+
+POISON = {"PYTHONMALLOC": "malloc"}  # so that freed Python objects are overwritten too
+GLOBAL_LOGGER = """
+    import atexit, gc, sys, threading, time
+    atexit.register(time.sleep, 0.05)  # runs after lifeguard's hook
+    import lifeguard
+    from tests.wrapping.emitter import LISTENER, Binding
+
+    path, flavour, way, ending = sys.argv[1:]
+    binding, called = Binding(path, flavour), threading.Event()
+    holder = lifeguard.Handle(1, None) if way.startswith("handle") else binding.library
+    if way == "share.keep":
+        holder = holder.share()
+    function = lambda _: called.set() or 0
+    pointer = LISTENER(function) if "keep" in way else holder.callback(binding.listener, function)
+    binding.c.set_logger(pointer)
+    if "keep" in way:
+        holder.keep("logger", pointer)
+    del pointer
+    binding.c.start_logging()
+    called.wait()
+    if ending == "close":
+        holder.close(), binding.library.close()
+        gc.collect()
+        time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize("ending", ["close", "exit"])
+@pytest.mark.parametrize(
+    ("flavour", "way"),
+    [
+        ("ctypes", "library.keep"),
+        ("ctypes", "share.keep"),
+        ("ctypes", "library.callback"),
+        ("cffi", "library.callback"),
+        ("ctypes", "handle.callback"),
+    ],
+)
+def test_a_thread_that_logs_for_ever(emitter_path, flavour, way, ending):
+    assert run_clean(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON) == []
+
+
+def test_control_a_freed_pointer_crashes_that_thread(emitter_path):
+    code = GLOBAL_LOGGER + "    time.sleep(10)\n"
+    assert run(code, emitter_path, "ctypes", "handle.keep", "close", env=POISON).returncode < 0
