@@ -9,10 +9,16 @@ from math import inf
 from typing import Any
 
 from .._core.waiter import Waiter
-from .._stdlib import threads_are_greenlets
+from .._stdlib import get_ident, threads_are_greenlets
 from .job import Job
 from .running import Function
 from .workers import workers
+
+
+def _on_main_hub() -> bool:
+    """Whether gevent has patched threading, and this is the thread whose hub is sure to run."""
+    hub = sys.modules.get("gevent.hub") if threads_are_greenlets() else None
+    return hub is not None and get_ident() == hub.MAIN_THREAD_IDENT
 
 
 class CallFuture(Future[Any]):
@@ -30,12 +36,14 @@ class CallFuture(Future[Any]):
 class FutureJob(Job):
     __slots__ = ("_asked", "_on_hub", "future")
 
-    def __init__(self, seconds: float, cancel: Function | None, name: str | None) -> None:
-        Job.__init__(self, seconds, cancel, name)
+    def __init__(
+        self, target: Any, function: Function, timeout: float | None, cancel: Function | None
+    ) -> None:
+        Job.__init__(self, target, function, timeout, cancel)
         self.future = CallFuture()
         self.future._job = self
         self._asked = False  # whether the future has been told that the job left the queue
-        self._on_hub = threads_are_greenlets() and "gevent" in sys.modules
+        self._on_hub = _on_main_hub()
 
     def watch_from_hub(self) -> None:
         """Under gevent, settle the future from a greenlet.

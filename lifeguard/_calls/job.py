@@ -7,18 +7,20 @@ a thread outside that queue, so neither a close nor a deadline waits behind othe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import sys
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Executor, Future
 from contextvars import Context, copy_context
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from .._core.waiter import AsyncWaiter, Waiter
 from .._errors import CallCancelledError
 from .._gate import Lease
+from .._gate.holder import current_task, trio_token
 from .._gate.request import current_request
 from .running import Call, Function
-from .target import Target
+from .target import hand_off, hold, resource_of
 from .workers import workers
 
 _POLL = 0.1  # not every platform interrupts a wait for Ctrl-C
@@ -26,36 +28,42 @@ _STOP_GRACE = 1.0  # how long Ctrl-C waits for the function to return
 
 
 class Job(Call):
-    __slots__ = ("_done", "_raised", "_resource", "_result", "_unclaimed", "_wake", "_work")
+    __slots__ = (
+        "_context",
+        "_done",
+        "_raised",
+        "_resource",
+        "_result",
+        "_unclaimed",
+        "_wake",
+    )
 
-    def __init__(self, seconds: float, cancel: Function | None, name: str | None) -> None:
-        Call.__init__(self, seconds, cancel, name)
+    def __init__(
+        self, target: Any, function: Function, timeout: float | None, cancel: Function | None
+    ) -> None:
+        Call.__init__(self, target, function, timeout, cancel)
         # Popping this is the claim to finish the job; only one thread can succeed.
         self._unclaimed = [None]
-        self._work: tuple[Context, Function] | None = None  # set once the job has its lease
+        self._context: Context | None = None  # set once the job has its lease
         self._resource: Hashable = None
         self._done = False
         self._wake: Callable[[], object] = bool
         self._result: Any = None
         self._raised: BaseException | None = None
 
-    def start(
-        self, target: Target, function: Function, executor: Executor | None, urgent: bool = False
-    ) -> None:
+    def start(self, executor: Executor | None, urgent: bool = False) -> None:
         """Queue the job. If this raises, it leaves no lease behind."""
         if (request := current_request.get()) is not None:
             request._raise_if_stopped()
-        context = copy_context()
-        context.run(current_request.set, self)
-        held = None
+        target, context, held = self._target, copy_context(), None
         try:
             # A signal handler's close cannot wait for a job that this thread has yet to queue.
             # A close never waits on a thread that holds one of the leases.
-            held = target.hold()
-            self._begin()
-            self._lease = Context().run(target.lease, on_cancel=self._on_cancel, handoff=True)
-            self._resource = target.resource(self._lease)
-            self._work = context, function
+            held = hold(target)
+            context.run(self.__enter__)
+            self._lease = Context().run(hand_off, target, self._on_cancel)
+            self._resource = resource_of(target, self._lease)
+            self._context = context
             if self._reason() is not None:
                 self.cancel()
             elif executor is not None:
@@ -71,13 +79,13 @@ class Job(Call):
             if held is not None:
                 held.release()
 
-    def wait(self, target: Target, function: Function, executor: Executor | None) -> Any:
+    def wait(self, executor: Executor | None) -> Any:
         """Start the job and wait for its result. An exception in the wait stops it."""
         waiter = Waiter()
         self._wake = waiter.wake
         started = False
         try:
-            self.start(target, function, executor, urgent=True)
+            self.start(executor, urgent=True)
             started = True
             while not self._done:
                 waiter.sleep(_POLL)
@@ -89,12 +97,14 @@ class Job(Call):
             raise
         return self._take_outcome()
 
-    async def await_(self, target: Target, function: Function, executor: Executor | None) -> Any:
+    async def await_(self, executor: Executor | None) -> Any:
         """The same for a task. Cancelling it stops the job, and does not wait for that."""
         waiter = AsyncWaiter()
         self._wake = waiter.wake
+        if (checkpoint := _checkpoint()) is not None:
+            await checkpoint()
         try:
-            self.start(target, function, executor)
+            self.start(executor)
             await waiter.sleep()
             while not self._done:
                 await waiter.sleep()
@@ -117,8 +127,11 @@ class Job(Call):
 
     def cancel(self) -> None:
         Call.cancel(self)
-        if self._work is not None and self._unclaimed:
+        if self._context is not None and self._unclaimed:
             workers.start_stop(self._drop)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a call cannot be sent to another process; use an executor of threads")
 
     def _claim(self) -> bool:
         try:
@@ -151,20 +164,20 @@ class Job(Call):
     def _run(self) -> None:
         if not self._claim():
             return
-        assert self._work is not None and self._lease is not None
+        assert self._context is not None and self._lease is not None
         try:
             if self._is_wanted():
-                self._result = self._work[0].run(self._enter, self._lease, self._work[1])
+                self._result = self._context.run(self._run_under, self._lease)
         except BaseException as error:
             self._raised = error
             self.cancel()
         self._finish()
         self._deliver()
 
-    def _enter(self, lease: Lease[Any], function: Function) -> Any:
+    def _run_under(self, lease: Lease[Any]) -> Any:
         self.check()
         with lease as value:
-            return self._perform(function, value)
+            return self._perform(value)
 
     def _drop(self, error: BaseException | None = None) -> None:
         """Finish a job that never began."""
@@ -178,7 +191,8 @@ class Job(Call):
     def _finish(self) -> None:
         if self._lease is not None:
             self._lease.release()
-        self._lease = self._work = self._cancel = self._value = None
+        self._let_go()
+        self._context = None
         self._done = True
 
     def _is_wanted(self) -> bool:
@@ -189,3 +203,10 @@ class Job(Call):
 
     def _deliver_dropped(self) -> None:
         self._wake()
+
+
+def _checkpoint() -> Callable[[], Awaitable[None]] | None:
+    """Under Trio and anyio, what raises in a scope that is cancelled already. Imports neither."""
+    in_trio = trio_token() is not None and type(current_task()).__module__.startswith("trio")
+    lowlevel = sys.modules.get("trio.lowlevel" if in_trio else "anyio.lowlevel")
+    return getattr(lowlevel, "checkpoint_if_cancelled", None)

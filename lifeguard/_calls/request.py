@@ -15,11 +15,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Token
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import ref
 
 from .._core.options import seconds as checked_seconds
@@ -28,6 +27,27 @@ from .._gate.request import current_request
 from .timer import timer
 
 Reason = type[CallCancelledError]
+
+_PLAIN = (int, float)
+_FOR_EVER = 1e300  # an int beyond this may not fit a float
+
+
+class _Exit:
+    """An `__exit__` that Ctrl-C cannot skip.
+
+    An interrupt can land before the first line of a Python `__exit__`, or after the last of
+    `__enter__`. The deadline would stay current, and refuse that thread's calls for ever. But a
+    `with` statement fetches `__exit__` before it enters, and lets go of it however it ends. So it
+    gets an object of its own, and the deadline is left when that is dropped, at the latest.
+    """
+
+    def __get__(self, deadline: Deadline | None, cls: type[Deadline]) -> Callable[..., None]:
+        if deadline is None:
+            return cls._leave
+        leave = partial(cls._leave, deadline)
+        if not deadline._entered:
+            deadline._exit_ref = ref(leave, deadline._exit_dropped)
+        return leave
 
 
 class Deadline:
@@ -38,41 +58,59 @@ class Deadline:
         "__weakref__",
         "_covered",
         "_due",
+        "_entered",
+        "_exit_ref",
         "_outcome",
         "_parent",
         "_seconds",
-        "_token",
         "_waiters",
     )
+    _exit_ref: ref[Any] | None
 
     def __init__(self, seconds: float | None) -> None:
-        if type(seconds) is not float or not seconds >= 0.0:
-            seconds = checked_seconds(seconds, "seconds")
-        self._seconds = seconds
+        if not (type(seconds) in _PLAIN and 0 <= seconds < _FOR_EVER):  # type: ignore[operator]
+            seconds = inf if seconds is None else checked_seconds(seconds, "a timeout")
+        self._seconds: float = seconds  # type: ignore[assignment]
         self._due = inf
+        self._entered = False
         self._parent: Deadline | None = None
         self._outcome: list[Reason | None] = []  # the first counts; None if it has ended
         self._covered: set[ref[Any]] = set()
-        self._waiters: set[Callable[[], object]] = set()
-        self._token: Token[Any] | None = None
+        self._waiters: dict[Callable[[], object], None] = {}
 
     def __enter__(self) -> Self:
-        if self._token is not None:
+        if self._entered:
             raise RuntimeError("a Deadline can be entered only once; call deadline() again")
-        self._begin()
-        self._token = current_request.set(self)
+        self._entered = True
+        parent: Any = current_request.get()
+        if parent is not None:
+            self._nest_in(parent)
+        if self._seconds != inf:
+            self._due = due = monotonic() + self._seconds
+            timer.watch(self.cancel, due)
+        current_request.set(self)
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def _leave(self, kind: object, error: object, traceback: object) -> None:
         # A generator that yields inside the block can leave it out of turn, or in another context.
-        current: Any = current_request.get()
-        if self._token is not None and (current is self or self in _lineage(current)):
-            with suppress(ValueError):
-                current_request.reset(self._token)
+        current = current_request.get()
+        if current is self or self in _lineage(current):
+            current_request.set(self._parent)
         if kind is None:
             self._end()
         else:
             self.cancel()
+        self._exit_ref = None
+
+    if TYPE_CHECKING:
+        __exit__ = _leave
+    else:
+        __exit__ = _Exit()
+
+    def _exit_dropped(self, _: object) -> None:
+        self._exit_ref = None
+        if self._entered:
+            self._leave(BaseException, None, None)
 
     def cancel(self) -> None:
         """Stop the calls in flight, and refuse later ones. After a normal end, do nothing."""
@@ -98,7 +136,7 @@ class Deadline:
         if self._reason() is not None:
             return 0.0
         due = min((each._due for each in _lineage(self) if not each._outcome), default=inf)
-        if self._due == inf and not self._outcome:  # its clock may not have started
+        if not (self._entered or self._outcome):  # its clock has not started
             due = min(due, monotonic() + self._seconds)
         return None if due == inf else max(0.0, due - monotonic())
 
@@ -115,19 +153,6 @@ class Deadline:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Deadline cannot be copied or pickled; pass on its `remaining`")
-
-    def _begin(self) -> None:
-        """Start the clock, inside the current request."""
-        parent: Any = current_request.get()
-        if parent is not None:
-            self._nest_in(parent)
-        if self._seconds != inf:
-            self._due = monotonic() + self._seconds
-            try:
-                timer.watch(self.cancel, self._due)
-            except BaseException:
-                timer.forget(self.cancel)
-                raise
 
     def _end(self) -> None:
         if self._due != inf:
@@ -169,13 +194,13 @@ class Deadline:
         covered = self._covered
         covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
         if (reason := self._reason()) is not None:
-            raise self._error(reason)
+            raise stop_error(reason, f"the run of {lease._name!r}")
 
     def _subscribe(self, wake: Callable[[], object]) -> None:
-        self._waiters.add(wake)
+        self._waiters[wake] = None
 
     def _unsubscribe(self, wake: Callable[[], object]) -> None:
-        self._waiters.discard(wake)
+        self._waiters.pop(wake, None)
 
 
 def deadline(seconds: float | None) -> Deadline:

@@ -20,17 +20,21 @@ from contextvars import Context
 from time import monotonic
 from typing import Any
 
+from .._core.handle import Handle
 from .._core.log import log
+from .._core.options import wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
 from .._stdlib import RLock
 from .request import Deadline, Reason, stop_error
+from .target import KINDS, handle_of
 from .timer import timer
 
 Function = Callable[[Any], Any]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # the pause between attempts doubles, in seconds
+_RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 
 
 class Call(Deadline):
@@ -38,54 +42,60 @@ class Call(Deadline):
         "_cancel",
         "_cancelling",
         "_failure",
+        "_function",
         "_lease",
-        "_name",
         "_pause",
         "_running",
+        "_target",
         "_value",
     )
-    _failure: Exception | None  # what the latest attempt raised; set by the first
     _value: Any
 
-    def __init__(self, seconds: float, cancel: Function | None, name: str | None) -> None:
-        Deadline.__init__(self, seconds)
-        self._cancel = cancel
+    def __init__(
+        self, target: Any, function: Function, timeout: float | None, cancel: Function | None
+    ) -> None:
+        self._target: Any = target if isinstance(target, KINDS) else handle_of(target)
+        self._function: Any = _plain("function", function)
+        self._cancel = None if cancel is None else _plain("cancel", cancel)
+        Deadline.__init__(self, timeout)
         self._cancelling: Any = None if cancel is None else RLock()
-        self._failure = None
+        self._failure: Exception | None = None  # what the latest attempt to cancel raised
         self._lease: Lease[Any] | None = None
-        self._name = name
         self._pause = _FIRST_PAUSE
         self._running = False
 
-    def run_here(self, take_lease: Callable[..., Lease[Any]], function: Function) -> Any:
-        outer = current_request.get()
+    def run_here(self) -> Any:
+        target, outer = self._target, current_request.get()
         try:
-            self._begin()
-            current_request.set(self)
-            with (lease := take_lease(on_cancel=self._on_cancel)) as value:
+            self.__enter__()
+            take = target.branch if type(target) is Lease else target.lease
+            with (lease := take(on_cancel=self._on_cancel)) as value:
                 self._lease = lease
-                return self._perform(function, value)
+                return self._perform(value)
         except BaseException:
-            current_request.set(outer)
             self.cancel()
             raise
         finally:
             current_request.set(outer)  # first, and in C: Ctrl-C must not leave this call current
-            self._lease = self._cancel = self._value = None
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """A context that the function copied may keep this call alive."""
+        self._target = self._function = self._cancel = self._lease = self._value = None
 
     def cancel(self) -> None:
         Deadline.cancel(self)
         if self._outcome[0] is not None and (lease := self._lease) is not None:
             lease.cancel()
 
-    def _perform(self, function: Function, value: Any) -> Any:
+    def _perform(self, value: Any) -> Any:
         """Call the function, under the lease. One that returns keeps its result, even if late."""
         self._value = value
         try:
             try:
                 self._running = True
                 self.check()
-                result = function(value)
+                result = self._function(value)
             finally:
                 self._running = False
                 if self._outcome and self._cancelling is not None:
@@ -121,8 +131,9 @@ class Call(Deadline):
         return stop_error(reason, self._describe(), detail)
 
     def _describe(self) -> str:
-        name = self._name or getattr(self._lease, "_name", None)
-        return "the call" if name is None else f"the call on {name!r}"
+        target = self._target
+        name = target.name if isinstance(target, Handle) else getattr(self._lease, "_name", None)
+        return "the run" if name is None else f"the run of {name!r}"
 
     def _on_cancel(self) -> None:
         self.cancel()
@@ -139,7 +150,7 @@ class Call(Deadline):
                 self._failure = None
             except Exception as error:
                 if self._failure is None:  # say so now, as the function may never return
-                    log(f"the cancel function of {self._describe()} failed", error)
+                    log(f"cancel= failed to stop {self._describe()}", error)
                 self._failure = error
             finally:
                 timer.watch(self._repeat, monotonic() + self._pause)
@@ -150,3 +161,15 @@ class Call(Deadline):
             if self._running and (lease := self._lease) is not None:
                 # A branch of a cancelled lease starts cancelled, which runs its hook.
                 Context().run(lease.branch, on_cancel=self._attempt, handoff=True).release()
+
+
+def _plain(parameter: str, function: Function) -> Function:
+    if not callable(function):
+        raise wrong_type(parameter, "callable", function)
+    code = getattr(function, "__code__", None)
+    if code is not None and code.co_flags & _RUNS_LATER:
+        raise TypeError(
+            f"{parameter} cannot be a generator or async function: its body would run after the "
+            "lease has ended"
+        )
+    return function

@@ -47,7 +47,11 @@ class Timer:
         """Call `action` at this `time.monotonic()`. RuntimeError if no thread can be started."""
         self._fresh[action] = when
         if when < self._next_look:
-            self._wake()
+            try:
+                self._wake()
+            except RuntimeError:
+                self._fresh.pop(action, None)
+                raise
 
     def forget(self, action: Action) -> None:
         """Stop watching. An action that is due may still be called."""
