@@ -30,7 +30,7 @@ def call(
 ) -> R:
     """Return `function(value)`, called under a lease on `target`.
 
-    To stop it, `cancel(value)` is repeated from other threads until it returns, and the calls
+    To stop it, `cancel(value)` is repeated from any thread until it returns, and the calls
     inside it are stopped too. If it then fails, that is raised as CallCancelledError, or as
     DeadlineError when time ran out. With `interruptible`, a call from the main thread moves to
     another, so that Ctrl-C stops it. With `executor`, it always moves there.

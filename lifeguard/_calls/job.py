@@ -177,7 +177,7 @@ class Job(Call):
     def _run_under(self, lease: Lease[Any]) -> Any:
         self.check()
         with lease as value:
-            return self._perform(value)
+            return self._perform(lease, value)
 
     def _drop(self, error: BaseException | None = None) -> None:
         """Finish a job that never began."""

@@ -118,12 +118,12 @@ class Deadline:
             self._outcome.append(self._reason() or CallCancelledError)
         if self._reason() is None:
             return
-        timer.forget(self.cancel)
         for wake in self._waiters.copy():
             wake()
         for covered in self._covered.copy():
             if (lease_or_child := covered()) is not None:
                 lease_or_child.cancel()
+        timer.forget(self.cancel)
 
     @property
     def cancelled(self) -> bool:

@@ -71,7 +71,7 @@ class Call(Deadline):
             take = target.branch if type(target) is Lease else target.lease
             with (lease := take(on_cancel=self._on_cancel)) as value:
                 self._lease = lease
-                return self._perform(value)
+                return self._perform(lease, value)
         except BaseException:
             self.cancel()
             raise
@@ -88,9 +88,11 @@ class Call(Deadline):
         if self._outcome[0] is not None and (lease := self._lease) is not None:
             lease.cancel()
 
-    def _perform(self, value: Any) -> Any:
+    def _perform(self, lease: Lease[Any], value: Any) -> Any:
         """Call the function, under the lease. One that returns keeps its result, even if late."""
         self._value = value
+        if lease.cancelled:  # a close flags every lease, and then runs their hooks one by one
+            self.cancel()
         try:
             try:
                 self._running = True
