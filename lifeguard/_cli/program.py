@@ -4,7 +4,6 @@
 has run, though its threads and hooks still need them.
 """
 
-import atexit
 import builtins
 import os
 import pkgutil
@@ -13,6 +12,8 @@ import sys
 import threading
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
+
+from .._stdlib import run_atexit_hooks
 
 _run_module = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
 
@@ -37,6 +38,16 @@ class Program:
             except OSError as error:
                 raise CannotRun(f"cannot open {self._target!r}: {error.strerror}") from None
 
+    def set_up(self) -> None:
+        """Give the process the program's `sys.path`, so that its modules can be imported."""
+        if not sys.flags.safe_path:
+            del sys.path[0]  # the launcher's
+        if self._source is None and not self._is_module:
+            sys.path.insert(0, self._path)
+        elif not sys.flags.safe_path:
+            folder = os.path.dirname(os.path.realpath(self._path))
+            sys.path.insert(0, os.getcwd() if self._is_module else folder)
+
     def run(self) -> int:
         """Run the program, its non-daemon threads and all atexit hooks. Returns its exit status."""
         is_interrupted = False
@@ -54,7 +65,7 @@ class Program:
             vars(threading)["_shutdown"]()
         except BaseException as error:  # Ctrl-C ends the wait, and the exit goes on
             _show(error)
-        atexit._run_exitfuncs()
+        run_atexit_hooks()
         if is_interrupted:  # the interpreter then dies by SIGINT, so that a shell stops too
             sys.excepthook = lambda *already_shown: None
             raise KeyboardInterrupt
@@ -64,18 +75,11 @@ class Program:
         sys.modules["__main__"] = main = ModuleType("__main__")
         vars(main).update(__builtins__=builtins)
         sys.argv = ["-m" if self._is_module else self._target, *self._args]
-        if not sys.flags.safe_path:
-            del sys.path[0]  # the launcher's
         if self._is_module:
-            if not sys.flags.safe_path:
-                sys.path.insert(0, os.getcwd())
             _run_module(self._target)
         elif self._source is None:
-            sys.path.insert(0, self._path)
             _run_module("__main__", alter_argv=False)
         else:
-            if not sys.flags.safe_path:
-                sys.path.insert(0, os.path.dirname(os.path.realpath(self._path)))
             is_compiled = self._path.endswith(".pyc")
             loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)(
                 "__main__", self._path

@@ -15,6 +15,9 @@ from ..audit._formats import dot, json_document, record, writable
 from ..audit._recorder import Account, recorder
 from ..audit._text import count, tree
 from ..audit._verdict import judge, trial
+from ..audit._watch import options
+from ..audit._watch.kind import CannotWatch
+from ..audit._watch.watch import Watch
 from .program import CannotRun, Program
 
 _FORMATS: dict[str, Callable[[Sequence[Entry]], str]] = {
@@ -46,6 +49,26 @@ def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) 
         metavar="PATTERN",
         help="a name that may leak, or a module whose handles may; can be repeated",
     )
+    parser.add_argument(
+        "--watch",
+        action="append",
+        default=[],
+        metavar="KINDS",
+        help=f"also watch any of {', '.join(options.KINDS)}, or all",
+    )
+    parser.add_argument(
+        "--track",
+        action="append",
+        default=[],
+        metavar="pkg.Class",
+        help="also list this class's instances that were never closed; can be repeated",
+    )
+    parser.add_argument(
+        "--memory-threshold",
+        default=options.THRESHOLD,
+        metavar="SIZE",
+        help="the most native heap that may stay allocated (default: 1MB)",
+    )
     parser.add_argument("-m", action="store_true", dest="is_module", help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(func=run)
@@ -68,6 +91,7 @@ def _audit(args: argparse.Namespace) -> int:
         except ImportError as error:
             raise CannotRun(f"--ort needs onnxruntime: {error}") from None
         ort.install()
+    watch = _watch(args, program)
 
     account, pid, status = Account(Allow(args.allow)), os.getpid(), 0
 
@@ -76,7 +100,8 @@ def _audit(args: argparse.Namespace) -> int:
         recorder.ambient = None
         if os.getpid() != pid:  # a forked child
             return
-        leaks = judge(trial(account))
+        watched = [] if watch is None else judge(watch.conclude(account))
+        leaks = judge(trial(account)) + watched
         _say(f"{count(leaks)}:\n{tree(leaks)}" if leaks else "no leaks")
         status = int(bool(leaks) and args.strict)
         if path is not None:
@@ -91,10 +116,27 @@ def _audit(args: argparse.Namespace) -> int:
     atexit.register(conclude)
     recorder.ambient = account
     recorder.start()
+    if watch is not None:
+        watch.begin(account)
+        watch.run(True)
     try:
         return program.run() or status
     finally:
         atexit.unregister(conclude)
+
+
+def _watch(args: argparse.Namespace, program: Program) -> Watch | None:
+    try:
+        watched = options.parse(args.watch, args.track, args.memory_threshold)
+        if (args.watch and not watched.kinds) or (args.track and not watched.tracked):
+            raise ValueError("--watch needs a kind, and --track a class")
+        program.set_up()  # a tracked class may be the program's own
+        watch = Watch(watched) if watched else None
+    except (ValueError, CannotWatch) as error:
+        raise CannotRun(str(error)) from None
+    for blind_spot in watch.blind_spots if watch else ():
+        _say(blind_spot)
+    return watch
 
 
 def _extension(path: str) -> str:

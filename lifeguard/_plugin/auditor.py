@@ -1,4 +1,4 @@
-"""Charging each handle to a test or a fixture, and judging them.
+"""Charging each handle, and all that is watched, to a test or a fixture, and judging them.
 
 Tests and fixtures each have an account, which is the ambient one while their code runs. Whatever
 has ended is judged after a test's teardown, when other plugins are done with the test's values.
@@ -10,11 +10,9 @@ no test: its leaks only travel on that test's report, to `summary.py`.
 
 from __future__ import annotations
 
-import inspect
 import json
 import sys
-from collections.abc import Generator, Iterable
-from types import CodeType
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import pytest
@@ -25,40 +23,16 @@ from ..audit._formats import record
 from ..audit._recorder import Account, recorder
 from ..audit._stack import Stack
 from ..audit._text import count, tree
-from ..audit._verdict import charges, forgive, judge, trial
+from ..audit._verdict import charges, close_account, forgive, judge, trial
+from .accounts import FixtureAccount
+from .known import Known, Subject
 from .summary import FINDINGS, Finding
-
-
-class FixtureAccount(Account):
-    def __init__(self, allow: Allow, fixture: pytest.FixtureDef[Any], scope: str) -> None:
-        super().__init__(allow)
-        self.name = fixture.argname
-        self.scope = scope
-        self.has_failed = False
-        function = inspect.unwrap(fixture.func)
-        self._code: CodeType | None = getattr(function, "__code__", None)
-        self._has_teardown = (
-            inspect.isgeneratorfunction(function)
-            or inspect.isasyncgenfunction(function)
-            or "request" in fixture.argnames
-        )
-
-    @property
-    def place(self) -> str:
-        """Tells apart fixtures that have the same name."""
-        return f"{self._code.co_filename}:{self._code.co_firstlineno}" if self._code else ""
-
-    def is_factory_of(self, stack: Stack) -> bool:
-        """Whether a function defined inside the fixture made this, for its teardown to close."""
-        nested = [self._code] if self._code and self._has_teardown else []
-        for code in nested:
-            nested += [each for each in code.co_consts if isinstance(each, CodeType)]
-        return any(code is own for code, _, _ in stack for own in nested)
+from .watcher import Watcher
 
 
 class Auditor:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, watcher: Watcher, known: Known) -> None:
+        self._config, self._watcher, self._known = config, watcher, known
         self._allow = Allow(config.getini("lifeguard_allow"))
         self._nobody = Account(self._allow)  # for what modules make when imported; never judged
         self._nobody.judged = True
@@ -84,19 +58,23 @@ class Auditor:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._test = recorder.ambient = Account(self._allow_for(item))
+        self._watcher.begin(item, self._test)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        account = FixtureAccount(self._allow_for(request.node), fixturedef, request.scope)
+        account = FixtureAccount(self._allow_for(request.node), fixturedef, request)
         outer = recorder.ambient
+        leave: Callable[[], object] = bool
 
         def begin() -> None:
-            nonlocal outer
+            nonlocal outer, leave
             outer, recorder.ambient = recorder.ambient, account
+            leave = self._watcher.enter(account)
 
         def end() -> None:
+            leave()
             recorder.ambient = outer
             self._wide.pop(account, None)
             self._ended.append(account)
@@ -112,6 +90,7 @@ class Auditor:
             account.has_failed = True
             raise
         finally:
+            leave()
             recorder.ambient = outer
             fixturedef.addfinalizer(begin)
 
@@ -130,26 +109,33 @@ class Auditor:
         test, ended, has_failed = self._test, self._ended, self._has_failed
         self._test, self._ended, self._has_failed = None, [], False
         accounts: list[Account] = [*ended] if test is None else [test, *ended]
-        if not any(any(charges(account)) for account in accounts):
-            return
-        for account in accounts:
-            self._reassign(account, [*self._wide, *ended])
 
         def is_excused(account: Account) -> bool:
             """Code that raised did not get to its clean-up, and a traceback has its locals."""
-            if not isinstance(account, FixtureAccount):
-                return has_failed
-            if account.scope == "function":
+            if not isinstance(account, FixtureAccount) or account.scope == "function":
                 return has_failed
             return account.has_failed or not report.passed
 
-        for account in filter(is_excused, accounts):
-            forgive(account)
-        findings = [
-            _finding(item, account, leaks)
-            for account in accounts
-            if (leaks := judge(trial(account, let_go=lambda: self._let_go(item))))
-        ]
+        def let_go() -> None:
+            self._let_go(item)
+
+        excuses = {account: is_excused(account) for account in accounts}
+        wide = [each for each in (*self._wide, *ended) if each.scope != "function"]
+        leaks = self._watcher.verdicts(excuses, wide, self._nobody, report, let_go)
+        if any(any(charges(account)) for account in accounts):
+            for account in accounts:
+                self._reassign(account, wide)
+            for account in filter(is_excused, accounts):
+                forgive(account)
+            for account in accounts:
+                leaks[account] = judge(trial(account, let_go=let_go)) + leaks.get(account, [])
+        findings = []
+        for account in accounts:
+            close_account(account)
+            if not excuses[account]:
+                new = self._known.new_among(_subject(item, account), leaks.get(account, []))
+                findings += [_finding(item, account, new)] if new else []
+        self._known.send(report)
         if findings:
             setattr(report, FINDINGS, json.dumps(findings))
         if texts := [finding["text"] for finding in findings if finding["test"]]:
@@ -157,7 +143,7 @@ class Auditor:
 
     def _reassign(self, account: Account, fixtures: Iterable[FixtureAccount]) -> None:
         """Move what a module or a wider fixture's factory made while this account was ambient."""
-        factories = [each for each in fixtures if each.scope != "function" and each is not account]
+        factories = [each for each in fixtures if each is not account]
         for node, origin, _ in list(charges(account)):
             makers = (each for each in factories if each.is_factory_of(origin.stack))
             maker = self._nobody if _is_importing(origin.stack) else next(makers, None)
@@ -187,6 +173,12 @@ def _is_importing(stack: Stack) -> bool:
         and module != "__main__"
         for code, _, module in stack
     )
+
+
+def _subject(item: pytest.Item, account: Account) -> Subject:
+    if isinstance(account, FixtureAccount) and account.scope != "function":
+        return "fixture", f"{account.module}.{account.name}"
+    return "test", item.nodeid
 
 
 def _finding(item: pytest.Item, account: Account, leaks: list[Entry]) -> Finding:

@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import pytest
 
@@ -43,6 +43,7 @@ class Summary:
             key = json.dumps([finding["test"], finding["fixture"], finding["place"], ways])
             self._findings.setdefault(key, finding)
 
+    @pytest.hookimpl(tryfirst=True)  # before the JUnit XML is written
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         findings = [finding for _, finding in sorted(self._findings.items())]
         texts = defaultdict(list)
@@ -51,9 +52,13 @@ class Summary:
                 texts[finding["fixture"], finding["place"]].append(finding["text"])
         if texts and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        errors = [_error(f"fixture {name}", each) for (name, _), each in texts.items()]
+        for plugin in session.config.pluginmanager.get_plugins():
+            if type(plugin).__name__ == "LogXML":  # pytest gives its JUnit writer no name
+                for error in errors:
+                    cast(Any, plugin).pytest_runtest_logreport(error)
         terminal = session.config.pluginmanager.get_plugin("terminalreporter")
         if texts and terminal is not None:
-            errors = [_error(f"fixture {name}", each) for (name, _), each in texts.items()]
             terminal.stats.setdefault("error", []).extend(errors)
         if self._path is not None:
             records = [
@@ -65,5 +70,5 @@ class Summary:
 
 
 def _error(name: str, texts: list[str]) -> pytest.TestReport:
-    """A report for the terminal alone: other plugins would take it for one of a test."""
+    """A report for the terminal and JUnit alone: other plugins would take it for one of a test."""
     return pytest.TestReport(name, (name, None, name), {}, "failed", "\n\n".join(texts), "teardown")

@@ -17,11 +17,13 @@ class Allow:
                 raise TypeError(f"each pattern in allow must be a string, not {pattern!r}")
         self.everything = "*" in self.patterns
 
-    def matches(self, name: str, stack: Stack) -> bool:
-        """Whether a pattern matches the name, or a module that made the thing."""
+    def matches(self, name: str, stack: Stack, kind: str = "") -> bool:
+        """Whether a pattern matches the name, a module that made the thing, or a watched kind."""
         if not self.patterns:
             return False
-        texts = {name, *makers(stack)}
+        if kind and kind in self.patterns:
+            return True
+        texts = {name, *makers(stack), *[f"{kind}:{name}"] * bool(kind)}
         return any(
             text == pattern or fnmatchcase(text, pattern)  # a name may have brackets of its own
             for pattern in self.patterns

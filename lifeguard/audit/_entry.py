@@ -1,4 +1,4 @@
-"""What reports and snapshots say about one handle, lease or thread."""
+"""What reports and snapshots say about one handle, lease or watched thing."""
 
 import threading
 from dataclasses import dataclass
@@ -9,7 +9,10 @@ from .._gate import Holder
 from ._recorder import Origin, origin_of
 from ._stack import Line, lines, users_line
 
-Kind: TypeAlias = Literal["open", "closed", "dropped", "lease", "thread"]
+Kind: TypeAlias = Literal[
+    "open", "closed", "dropped", "lease", "fd", "thread", "child", "map", "memory", "instance"
+]
+HANDLES = ("open", "closed", "dropped")
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,13 @@ class Entry:
 
     kind: Kind
     name: str
-    id: int | None = None  # unique among this process's handles; None for a thread
+    id: int | None = None  # unique among this process's handles; None for a watched thing
     owner: str | None = None  # None if the process owns it
     owner_id: int | None = None
     needs: tuple[int, ...] = ()  # ids; a share needs its resource
     held_by: tuple[str, ...] = ()  # who has the lease, or what delays a closed handle's destructor
     stack: tuple[Line, ...] = ()  # innermost first; empty if no audit saw it made
+    detail: str = ""  # of a watched thing: its size or state
 
     @property
     def where(self) -> Line | None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ._entry import Entry
+from ._entry import HANDLES, Entry
 from ._text import LABELS, printable
 
 VERSION = 1  # of the JSON; raised when a field changes its meaning or goes
@@ -30,11 +30,11 @@ def dot(entries: Sequence[Entry]) -> str:
 
 
 def _statements(entries: Sequence[Entry]) -> Iterator[str]:
-    drawn = {entry.id for entry in entries if entry.kind not in ("lease", "thread")}
+    drawn = {entry.id for entry in entries if entry.kind in HANDLES}
     for index, entry in enumerate(entries):
         where = [] if entry.where is None else [str(entry.where)]
         label = _quoted(entry.name, LABELS[entry.kind], *where)
-        if entry.kind in ("lease", "thread"):
+        if entry.kind not in HANDLES:
             yield f"{entry.kind}{index} [label={label}, shape=ellipse]"
             if entry.id in drawn:
                 yield f"{entry.kind}{index} -> handle{entry.id} [style=dotted]"

@@ -2,17 +2,21 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 from .._errors import LifeguardError
 from .._gate import current_task
+from .._stdlib import get_frame
 from ._allow import Allow
 from ._entry import Entry
 from ._recorder import Block
 from ._text import count, tree
-from ._threads import ThreadWatch
 from ._verdict import Trial, close_account, judge, trial
+from ._watch import options
+from ._watch.watch import Watch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,30 +34,50 @@ class LeakError(LifeguardError, AssertionError):
 class no_leaks:
     """Raise LeakError if a `with` or `async with` block, or a decorated function, leaks.
 
-    A leak is a handle still open, a lease still held, or a handle dropped unclosed; with `threads`,
-    also a thread still running. `allow` has shell-style patterns for the names of deliberate ones,
-    or for the modules that make them. A block that raises is not judged.
+    A leak is a handle still open, a lease still held, or a handle dropped unclosed. `watch` adds
+    any of "fds", "threads" (as `threads=True` does), "children", "maps" and "memory", or "all".
+    `track` has classes, or their dotted names, whose instances must be closed. `allow` has
+    shell-style patterns for the names of deliberate leaks, or for the modules that make them. A
+    block that raises is not judged.
     """
 
     __module__ = "lifeguard.audit"
 
-    def __init__(self, *, allow: Iterable[str] = (), threads: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        allow: Iterable[str] = (),
+        threads: bool = False,
+        watch: Iterable[str] = (),
+        track: Iterable[type | str] = (),
+        memory_threshold: int | str = options.THRESHOLD,
+    ) -> None:
         self._allow = Allow(allow)
-        self._threads = bool(threads)
-        self._entered: tuple[Block, ThreadWatch | None] | None = None
+        kinds = [*options.parse(watch).kinds, *["threads"] * bool(threads)]
+        self._options = options.parse(kinds, track, memory_threshold)
+        self._entered: tuple[Block, Watch | None] | None = None
 
     def __enter__(self) -> None:
+        self._enter(get_frame(1))
+
+    def _enter(self, caller: FrameType) -> None:
         if self._entered is not None:
             raise RuntimeError("this no_leaks() is in use; call no_leaks() again for each block")
+        watch = Watch(self._options) if self._options else None
+        for blind_spot in watch.blind_spots if watch else ():
+            warnings.warn(f"lifeguard: {blind_spot}", RuntimeWarning, stacklevel=3)
         block = Block(self._allow)
-        self._entered = block, ThreadWatch(block) if self._threads else None
+        self._entered = block, watch
+        if watch is not None:
+            watch.begin(block)
+            watch.run(True, caller)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         __tracebackhide__ = True
         _raise_for(judge(self._leave(has_failed=kind is not None)))
 
     async def __aenter__(self) -> None:
-        self.__enter__()
+        self._enter(get_frame(1))
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         __tracebackhide__ = True
@@ -61,14 +85,13 @@ class no_leaks:
 
     def _leave(self, has_failed: bool) -> Trial:
         assert self._entered is not None
-        (block, threads), self._entered = self._entered, None
+        (block, watch), self._entered = self._entered, None
         block.leave()
         try:
-            return [] if has_failed else (yield from trial(block, threads))
+            watched = [] if watch is None else (yield from watch.conclude(block, has_failed))
+            return [] if has_failed else [*(yield from trial(block)), *watched]
         finally:
             close_account(block)
-            if threads is not None:
-                threads.stop()
 
     def __call__(self, function: F) -> F:
         if isinstance(function, type) or not callable(function):
@@ -78,7 +101,13 @@ class no_leaks:
                 "no_leaks() cannot decorate a generator, whose body runs after the call has "
                 "returned; use `with no_leaks()` inside it"
             )
-        audit = functools.partial(no_leaks, allow=self._allow.patterns, threads=self._threads)
+        audit = functools.partial(
+            no_leaks,
+            allow=self._allow.patterns,
+            watch=self._options.kinds,
+            track=self._options.tracked,
+            memory_threshold=self._options.threshold,
+        )
 
         def audited(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True

@@ -113,7 +113,7 @@ def _is_main_thread() -> bool:
 def _are_warnings_wanted() -> bool:
     """Whether the latest filter asks for every warning, as that of `pytest.warns` does."""
     filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()  # by context from 3.14
-    return any(action == "always" for action, *_ in filters[:1])
+    return any(action == "always" and text is None for action, text, *_ in filters[:1])
 
 
 class _Recorder:

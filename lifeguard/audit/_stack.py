@@ -9,6 +9,8 @@ from enum import Enum
 from types import CodeType, FrameType
 from typing import TypeAlias
 
+from .._stdlib import get_frame
+
 # Innermost first: the code, line number and module of each frame. It refers to no local variable.
 Stack: TypeAlias = tuple[tuple[CodeType, int, str], ...]
 
@@ -39,7 +41,7 @@ def _shorten(path: str) -> str:
         return path
 
 
-class _Author(Enum):
+class Author(Enum):
     USER = "user"
     PACKAGE = "an installed package"
     PLUMBING = "lifeguard or the standard library"
@@ -47,30 +49,36 @@ class _Author(Enum):
 
 
 @functools.lru_cache(maxsize=4096)
-def _author(path: str) -> _Author:
+def author(path: str) -> Author:
     folders = path.split(os.sep)[:-1]
-    if path.startswith(_PACKAGE + "_cli") or "_pytest" in folders:
-        return _Author.RUNNER
+    if path.startswith(_PACKAGE + "_cli") or "_pytest" in folders[-2:]:
+        return Author.RUNNER
     if path.startswith(_PACKAGE):
-        return _Author.PLUMBING
+        return Author.PLUMBING
     if "site-packages" in folders or "dist-packages" in folders:
-        return _Author.PACKAGE
-    return _Author.PLUMBING if path.startswith((_STDLIB, "<frozen ")) else _Author.USER
+        return Author.PACKAGE
+    return Author.PLUMBING if path.startswith((_STDLIB, "<frozen ")) else Author.USER
+
+
+def is_installed(path: str) -> bool:
+    """Whether a native library came with a package, the environment or the system."""
+    prefixes = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
+    return author(path) is Author.PACKAGE or path.startswith((*prefixes, "/usr/", "/lib", "/nix/"))
 
 
 def capture() -> Stack:
     """The frames of users and installed packages that led here."""
     frames = []
     wanted = _USER_FRAMES
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = get_frame(1)
     while frame is not None and wanted:
         code = frame.f_code
-        author = _author(code.co_filename)
-        if author is _Author.RUNNER:
+        by = author(code.co_filename)
+        if by is Author.RUNNER:
             break
-        if author is not _Author.PLUMBING:
+        if by is not Author.PLUMBING:
             frames.append((code, frame.f_lineno or 0, str(frame.f_globals.get("__name__"))))
-            wanted -= author is _Author.USER
+            wanted -= by is Author.USER
         frame = frame.f_back
     return tuple(frames)
 
@@ -80,7 +88,7 @@ def lines(stack: Stack) -> tuple[Line, ...]:
 
 
 def is_users(line: Line) -> bool:
-    return _author(line.file) is _Author.USER
+    return author(line.file) is Author.USER
 
 
 def users_line(stack: Sequence[Line]) -> Line | None:
@@ -95,6 +103,6 @@ def makers(stack: Stack) -> set[str]:
         while module:
             names.add(module)
             module = module.rpartition(".")[0]
-        if _author(code.co_filename) is _Author.USER:
+        if author(code.co_filename) is Author.USER:
             break
     return names

@@ -4,7 +4,7 @@ import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ._entry import Entry
+from ._entry import HANDLES, Entry
 from ._stack import Line, is_users
 
 LABELS = {
@@ -12,7 +12,12 @@ LABELS = {
     "closed": "closed but not destroyed",
     "dropped": "dropped unclosed",
     "lease": "lease",
+    "fd": "fd",
     "thread": "thread",
+    "child": "child",
+    "map": "map",
+    "memory": "memory",
+    "instance": "instance",
 }
 _LISTED = 4  # names or holders in one heading
 _CALLERS = 3
@@ -27,7 +32,7 @@ def count(leaks: Sequence[Entry]) -> str:
 
 def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
     """Children and leases go under their handle. Siblings from one line make one item."""
-    handles = {entry.id for entry in entries if entry.kind not in ("lease", "thread")}
+    handles = {entry.id for entry in entries if entry.kind in HANDLES}
     under: defaultdict[int | None, list[Entry]] = defaultdict(list)
     for entry in entries:
         parent = entry.id if entry.kind == "lease" else entry.owner_id
@@ -36,7 +41,7 @@ def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
     def groups(siblings: Iterable[Entry], depth: int) -> list[tuple[list[Entry], int]]:
         found = defaultdict(list)
         for entry in siblings:
-            found[(entry.kind, entry.where) if grouped else id(entry)].append(entry)
+            found[(entry.kind, entry.where, entry.detail) if grouped else id(entry)].append(entry)
         return [(group, depth) for group in reversed(found.values())]
 
     text = []
@@ -46,7 +51,7 @@ def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
         indent = "    " * min(depth, _DEEPEST)
         text.append(f"{indent}- {_heading(group, is_root=not depth)}")
         text += [f"{indent}  {printable(line)}" for line in _trail(group)]
-        if group[0].kind not in ("lease", "thread"):
+        if group[0].kind in HANDLES:
             pending += groups((child for entry in group for child in under[entry.id]), depth + 1)
     return "\n".join(text)
 
@@ -55,6 +60,8 @@ def _heading(group: list[Entry], is_root: bool) -> str:
     names = (repr(entry.name) for entry in group)
     size = f" ({len(group)})" if len(group) > 1 else ""
     heading = f"{LABELS[group[0].kind]}{size}: {_some(names)}"
+    if group[0].detail:
+        heading += f", {printable(group[0].detail)}"
     if is_root and (owners := [repr(entry.owner) for entry in group if entry.owner is not None]):
         heading += f", owned by {_some(owners)}"
     if holders := [holder for entry in group for holder in entry.held_by]:

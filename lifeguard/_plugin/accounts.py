@@ -1,0 +1,56 @@
+"""The account of a fixture."""
+
+from __future__ import annotations
+
+import inspect
+from types import CodeType
+from typing import Any
+
+import pytest
+
+from ..audit._allow import Allow
+from ..audit._recorder import Account
+from ..audit._stack import Author, Stack, author
+
+
+class FixtureAccount(Account):
+    def __init__(
+        self, allow: Allow, fixture: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> None:
+        super().__init__(allow)
+        self.name = fixture.argname
+        self.scope: str = request.scope
+        self.has_failed = False
+        function = inspect.unwrap(fixture.func)
+        self.module = str(getattr(function, "__module__", ""))
+        self._fixture, self._node = fixture, request.node
+        self._code: CodeType | None = getattr(function, "__code__", None)
+        self._has_teardown = (
+            inspect.isgeneratorfunction(function)
+            or inspect.isasyncgenfunction(function)
+            or "request" in fixture.argnames
+        )
+
+    @property
+    def place(self) -> str:
+        """Tells apart fixtures that have the same name."""
+        return f"{self._code.co_filename}:{self._code.co_firstlineno}" if self._code else ""
+
+    @property
+    def is_pytests(self) -> bool:
+        return self._code is not None and author(self._code.co_filename) is Author.RUNNER
+
+    def is_factory_of(self, stack: Stack) -> bool:
+        """Whether a function defined inside the fixture made this, for its teardown to close."""
+        nested = [self._code] if self._code and self._has_teardown else []
+        for code in nested:
+            nested += [each for each in code.co_consts if isinstance(each, CodeType)]
+        return any(code is own for code, _, _ in stack for own in nested)
+
+    def roots(self) -> list[object]:
+        """Its value, what its teardown can reach, and what a `setUpClass` has stored."""
+        result = self._fixture.cached_result
+        roots = [result and result[0], *vars(self._fixture).get("_finalizers", ())]
+        if isinstance(self._node, pytest.Class):
+            roots += [value for cls in self._node.obj.__mro__ for value in vars(cls).values()]
+        return roots

@@ -1,0 +1,192 @@
+"""Noting where things are made, by audit events where Python has them and by wrappers elsewhere.
+
+A hook is installed by the first watch that needs it. It then stays, since an audit hook cannot be
+removed and others may have wrapped a wrapper, and it does nothing while no watch is recording.
+Hooks run on any thread and inside the collector, so they take no lock.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from types import BuiltinFunctionType, FrameType, ModuleType
+from typing import Any
+
+from ..._stdlib import ThreadLocal, get_frame, get_ident
+from .._recorder import Origin, recorder
+from .._stack import Author, author
+from . import imports
+
+# Where the standard library starts what it then keeps for the whole process, or for a whole loop.
+_KEPT_BY_STDLIB = {
+    "multiprocessing.resource_tracker": {"ensure_running"},
+    "multiprocessing.forkserver": {"ensure_running"},
+    "multiprocessing.resource_sharer": {"_start"},
+    "multiprocessing.heap": {"_new_arena"},
+    "multiprocessing.queues": {"_start_thread"},
+    "asyncio.events": {"get_event_loop"},
+    "asyncio.base_events": {"run_in_executor"},
+}
+# Where it runs, or takes on, work that may be anyone's.
+_WORK = {"concurrent.futures.thread": {"run", "submit"}, "concurrent.futures.process": {"submit"}}
+
+recording: dict[object, None] = {}  # the watches that are charging someone
+of_threads: weakref.WeakKeyDictionary[threading.Thread, Birth] = weakref.WeakKeyDictionary()
+native_ids: deque[int | None] = deque(maxlen=256)  # of the latest Python threads
+now: Callable[[], int] = itertools.count().__next__
+
+_of_executors: weakref.WeakKeyDictionary[object, Birth] = weakref.WeakKeyDictionary()
+_handlers: dict[str, list[Callable[..., object]]] = {}
+_here = ThreadLocal()
+
+if hasattr(os, "register_at_fork"):  # a child is not audited
+    os.register_at_fork(after_in_child=recording.clear)
+    os.register_at_fork(after_in_child=imports.listeners.clear)
+
+
+@dataclass(slots=True, eq=False)
+class Birth:
+    origin: Origin
+    time: int  # from `now`
+    thread: int
+    import_depth: int = 0
+    parent: Birth | None = None  # of the thread that it was made on
+
+
+def note() -> Birth:
+    """The birth of what is being made now."""
+    parent = _birth_of_this_thread()
+    origin = recorder.origin() or Origin((), (), None)
+    caller = _caller()
+    if caller is _Caller.KEEPER:
+        origin.accounts = ()
+    elif (accounts := getattr(_here, "executors_accounts", None)) is not None:
+        origin.accounts = accounts
+    elif caller is _Caller.THREAD:
+        origin.accounts = () if parent is None else parent.origin.accounts
+    return Birth(origin, now(), get_ident(), imports.depth(), parent)
+
+
+class _Caller(Enum):
+    CODE = "the audited code"
+    KEEPER = "the test runner, for itself, or the standard library, to keep"
+    THREAD = "a thread that runs only the standard library, on behalf of whoever started it"
+
+
+def _caller() -> _Caller:
+    frame: FrameType | None = get_frame(2)
+    while frame is not None:
+        code, module = frame.f_code, frame.f_globals.get("__name__", "")
+        if (by := author(code.co_filename)) is not Author.PLUMBING:
+            return _Caller.KEEPER if by is Author.RUNNER else _Caller.CODE
+        if code.co_name in _KEPT_BY_STDLIB.get(module, ()):
+            return _Caller.KEEPER
+        if code.co_name in _WORK.get(module, ()):
+            return _Caller.CODE
+        frame = frame.f_back
+    return _Caller.THREAD
+
+
+def _birth_of_this_thread() -> Birth | None:
+    if not hasattr(_here, "birth"):
+        ident = get_ident()  # `current_thread` would make a Thread for one that C code started
+        mine = (of_threads.get(thread) for thread in threading.enumerate() if thread.ident == ident)
+        _here.birth = next(mine, None)
+    birth: Birth | None = _here.birth
+    return birth
+
+
+def on_event(event: str, handler: Callable[..., object]) -> None:
+    """Call `handler` with the arguments of each such audit event, while a watch is recording."""
+    if not _handlers:
+        sys.addaudithook(_hear)
+    _handlers.setdefault(event, []).append(handler)
+
+
+def _hear(event: str, args: tuple[object, ...]) -> None:
+    if event in _handlers and recording:
+        for handler in _handlers[event]:
+            handler(*args)
+
+
+def after_call(module: str, path: str, hear: Callable[[Any], object]) -> None:
+    """Give `hear` what a function returns, or a method's `self`, while a watch is recording."""
+
+    def around(function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            result = function(*args, **kwargs)
+            if recording:
+                hear(args[0] if "." in path else result)
+            return result
+
+        return wrapper
+
+    wrap(module, path, around)
+
+
+def wrap(module: str, path: str, around: Callable[[Any], Callable[..., Any]]) -> None:
+    """Replace a module's `function` or `Class.method`, if this platform has it."""
+
+    def replace(loaded: ModuleType) -> None:
+        class_name, _, name = path.rpartition(".")
+        owner = getattr(loaded, class_name, None) if class_name else loaded
+        if owner is None or (original := getattr(owner, name, None)) is None:
+            return
+        wrapper: Any = functools.wraps(original)(around(original))
+        # Like a built-in function, it must not become a method when a class stores it.
+        is_builtin = isinstance(original, BuiltinFunctionType)
+        setattr(owner, name, staticmethod(wrapper) if is_builtin else wrapper)
+
+    imports.when_imported(module, replace)
+
+
+@functools.cache
+def install() -> None:
+    """Follow threads and executors, since they make things on behalf of others."""
+    wrap("threading", "Thread.start", _around_start)
+    for module, name in [("thread", "ThreadPoolExecutor"), ("process", "ProcessPoolExecutor")]:
+        after_call(f"concurrent.futures.{module}", f"{name}.__init__", _note_executor)
+        wrap(f"concurrent.futures.{module}", f"{name}.submit", _around_submit)
+
+
+def _around_start(start: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(thread: threading.Thread, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        if not recording:
+            return start(thread, *args, **kwargs)
+        of_threads.setdefault(thread, note())
+        start(thread, *args, **kwargs)
+        native_ids.append(thread.native_id)
+
+    return wrapper
+
+
+def _note_executor(executor: object) -> None:
+    _of_executors[executor] = note()
+
+
+def _around_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
+    """An executor starts its workers as work comes, but they belong to whoever made it."""
+
+    def wrapper(executor: object, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if not recording:
+            return submit(executor, *args, **kwargs)
+        birth, outer = _of_executors.get(executor), getattr(_here, "executors_accounts", None)
+        is_imported = birth is None or birth.import_depth > imports.depth()
+        _here.executors_accounts = () if birth is None or is_imported else birth.origin.accounts
+        try:
+            return submit(executor, *args, **kwargs)
+        finally:
+            _here.executors_accounts = outer
+
+    return wrapper

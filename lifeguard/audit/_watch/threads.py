@@ -1,0 +1,57 @@
+"""Python and native threads that were left running."""
+
+import os
+import sys
+import threading
+from contextlib import suppress
+
+from ..._core.background import OwnThread
+from .._stack import is_installed
+from . import births, native_threads
+from .kind import Census, Thing
+from .options import Options
+from .private import DummyThread
+
+
+class Threads(Census[threading.Thread | int]):
+    name = "threads"
+    ends_by_itself = True
+
+    def __init__(self, options: Options) -> None:
+        self._sees_native = native_threads.can_list()
+        if not self._sees_native:
+            self.blind_spot = f"threads that C code starts cannot be seen on {sys.platform}"
+        super().__init__(options)
+
+    def present(self) -> set[threading.Thread | int]:
+        # A Python thread's native one starts before it is listed, and ends after.
+        native = native_threads.ids() if self._sees_native else set()
+        found: set[threading.Thread | int] = set()
+        for thread in threading.enumerate():
+            if not isinstance(thread, DummyThread):  # C's; Python never sees it end
+                native.discard(thread.native_id or 0)
+                if not isinstance(thread, OwnThread):  # ours end when idle
+                    found.add(thread)
+        return found.union(native)
+
+    def describe(self, key: threading.Thread | int, since: int) -> Thing | None:
+        if not isinstance(key, int):
+            return Thing(key, key.name, births.of_threads.get(key))
+        if key in list(births.native_ids):
+            return None
+        with suppress(OSError):
+            return Thing(key, f"native:{native_threads.name_of(key)}", None)
+        return None
+
+    def stands_for(self, value: object, thing: Thing) -> bool:
+        return value is thing.key
+
+    def examine(self, thing: Thing) -> None:
+        is_unknown = isinstance(thing.key, int) and not thing.detail
+        if is_unknown and (path := native_threads.library_of(thing.key)) is not None:
+            thing.detail = f"in {os.path.basename(path)}"
+            if is_installed(path) and not os.path.basename(path).startswith(_PYTHON):
+                thing.library = path
+
+
+_PYTHON = ("python", "libpython", "_ctypes", "_cffi_backend")  # whose threads run others' code
