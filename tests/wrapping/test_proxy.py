@@ -244,6 +244,17 @@ def test_close_none_frees_by_the_last_reference(log):
     assert log == ["used", "freed", "owner"] and caught.value.__traceback__
 
 
+def test_a_child_that_comes_too_late_is_freed_before_its_parent_is_closed(log):
+    class Freed:
+        def __del__(self):
+            log.append("freed")
+
+    parent = proxy(Part("parent", log), children=[Freed])
+    with pytest.raises(ClosedError):
+        parent.run(lambda: parent.close() or Freed())
+    assert log == ["freed", "parent"]
+
+
 def test_with_closes_after_the_calls_and_passes_the_exception_on(log):
     class File(Part):
         def __enter__(self):

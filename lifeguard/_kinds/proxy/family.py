@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
@@ -107,7 +108,13 @@ class Family:
             role = self._roles[type(result)] = self._role(type(result))
         if role is None:
             return _await(result, source) if isinstance(result, Coroutine) else result
-        proxy = self.add(result, role, source, source.handle)
+        try:
+            proxy = self.add(result, role, source, source.handle)
+        except BaseException as error:
+            # If its last reference frees the result, that must come before the source is closed.
+            del result
+            traceback.clear_frames(error.__traceback__)
+            raise
         if is_attribute and role.close is not None:
             self._attributes[id(result)] = proxy  # the parent has it still: no close on a drop
         return proxy
