@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from ctypes.util import find_library
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,7 @@ def emitter_path(tmp_path_factory):
 @pytest.fixture(params=["ctypes", "cffi"])
 def flavour(request):
     return request.param
+
+
+def needs_library(name):
+    return pytest.mark.skipif(find_library(name) is None, reason=f"needs lib{name}")
