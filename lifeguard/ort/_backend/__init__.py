@@ -1,1 +1,1 @@
-"""What InferenceSession and Runtime share: how runs and loads are stopped, and memory given back."""
+"""What InferenceSession and Runtime share: stopping runs and loads, and giving memory back."""

@@ -1,8 +1,9 @@
 """InferenceSession: the stock package's session, made safe to close.
 
-session       the class that users see; `install` and `variants` put it under others' sessions
+session       the class that users see; `install`, `variants` and `stand_in` put it under others
 reference     a session's handle on its engine, through shares, forks and pickles
 engine        the stock session behind that handle; `descriptions` copies its metadata
-calls         the ways to run it; `binding` is its IOBinding
-recipe        what it takes to load it again; `options` notes what was put in SessionOptions
+calls         the ways to run it; `binding` and `turns` are its IOBinding, `values` its OrtValues
+recipe        what it takes to load it again; `options` and `providers` note its arguments
+    loading       one load from a recipe; `natives` follows the native session to its end
 """

@@ -3,30 +3,58 @@
 A stock binding either keeps its native session alive, or, in older versions, crashes once
 that has gone. Packages make bindings with `IOBinding(session)` as often as with `io_binding()`, so
 the stock constructor is wrapped to catch both. For a stock session it behaves as before.
+
+The native binding has no lock, and only points to the arrays that are bound. So every call takes
+the handle's lock, and `Bound` keeps those arrays.
 """
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-from onnxruntime import IOBinding
+from onnxruntime import IOBinding, RunOptions
 from onnxruntime.capi._pybind_state import OrtValueVector
 
-from lifeguard import Handle
+from lifeguard import Handle, Lock
 
-from .engine import empty_frames
+from .._backend.load import empty_frames
+from .calls import StockCall
+from .engine import StockEngine
 from .reference import Reference
+from .turns import Turns
+from .values import Borrower, bare, owned
 from .variants import variant
 
 _stock_init = IOBinding.__init__
 
+# The methods that change one side of a binding, and the argument that lends it memory.
+_CHANGES = {
+    "bind_cpu_input": ("inputs", "arr_on_cpu"),
+    "bind_input": ("inputs", None),
+    "bind_ortvalue_input": ("inputs", "ortvalue"),
+    "clear_binding_inputs": ("inputs", None),
+    "bind_output": ("outputs", None),
+    "bind_ortvalue_output": ("outputs", "ortvalue"),
+    "clear_binding_outputs": ("outputs", None),
+}
+
+_lenders: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # of each vector
+
 
 class Bound:
-    """A stock binding, and the stock session that has to outlive it."""
+    """A stock binding, and what has to outlive it."""
 
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, name: str, echoed: frozenset[str]) -> None:
         self.binding = object.__new__(IOBinding)
         self.session = session
+        self.turns = Turns(name)
+        self.needs_care = bool(echoed)  # whether runs have to go through `run`
+        self._echoed = echoed
+        # The memory behind each name, or None. The order is that of the native binding.
+        self._lent: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
+        self._echoing: list[Any] = []  # the inputs of past runs, into which outputs may point
         _stock_init(self.binding, session)
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -36,21 +64,98 @@ class Bound:
             empty_frames(error)
             raise
 
+    def note_change(self, side: str, name: str | None, memory: Any) -> None:
+        """Note that a name has been bound or, with None, that the side has been cleared."""
+        lent = self._lent[side]
+        for each in lent if name is None else [name]:
+            self.turns.note_binding((side, each))
+        if name is None:
+            lent.clear()
+        else:
+            lent[name] = memory
+        if side == "outputs":
+            self.turns.note_outputs()
+        self.needs_care = self.needs_care or self.turns.shared
+
+    def run(self, stock: Any, options: Any) -> None:
+        turns = self.turns
+        if turns.overlapped and turns.lost_bindings():
+            raise turns.refusal()
+        inputs = self._lent["inputs"]
+        self._echoing += [inputs.get(name) for name in self._echoed]
+        try:
+            stock.run_with_iobinding(self.binding, options)
+        except Exception as error:
+            if turns.lost_bindings() or turns.lost_outputs():
+                empty_frames(error)
+                raise turns.refusal() from error
+            raise
+        finally:
+            turns.note_outputs()
+        self._echoing = [inputs.get(name) for name in self._echoed]
+
+    def check_outputs(self, binding: Any, *, needed: bool) -> None:
+        """The stock binding crashes as it copies an output that has not been computed."""
+        missing = not all(value.has_value() for value in _items(binding))
+        if (missing or self.turns.overlapped) and self.turns.lost_outputs():
+            raise self.turns.refusal()
+        if missing and needed:
+            raise RuntimeError(
+                "an output of this binding has no value: call run_with_iobinding after binding it, "
+                "and read an optional output with get_outputs"
+            )
+
+    def copied_outputs(self, binding: Any) -> Any:
+        self.check_outputs(binding, needed=True)
+        return binding.copy_outputs_to_cpu()
+
+    def output_vector(self, binding: Any) -> Any:
+        """Share the output tensors. The stock vector is a view that keeps the session alive."""
+        self.check_outputs(binding, needed=False)
+        vector = OrtValueVector()
+        names = list(self._lent["outputs"])
+        for index, value in enumerate(_items(binding)):
+            echoed = self._echoed.intersection(names[index : index + 1])
+            vector.push_back(owned(value) if echoed else value)
+        _lenders[vector] = list(self._lent["outputs"].values())
+        return vector
+
+    def output_values(self, binding: Any) -> Any:
+        vector, outputs = self.output_vector(binding), binding.get_outputs()
+        for output, value in zip(outputs, vector, strict=True):
+            output._ortvalue = value  # which keeps the vector, and so the memory, alive
+        for index, memory in enumerate(_lenders[vector]):
+            if memory is not None:
+                outputs[index] = bare(outputs[index], Borrower)
+                outputs[index]._numpy_obj = memory._numpy_obj
+        return outputs
+
     def destroy(self) -> None:
         vars(self.binding).clear()
         self.session = None
+        self._lent.clear()
+        self._echoing.clear()
+
+
+def _items(binding: Any) -> list[Any]:
+    vector = binding.get_outputs_as_ortvaluevector()
+    return [vector[index] for index in range(len(vector))]  # iterating ends in a C++ exception
 
 
 class GuardedBinding(IOBinding):  # type: ignore[misc]
     _bound: Handle[Bound]
 
+    def copy_outputs_to_cpu(self) -> Any:
+        with self._bound.lease() as bound:
+            return bound.apply(bound.copied_outputs)
+
     def get_outputs(self) -> Any:
         with self._bound.lease() as bound:
-            return bound.apply(_outputs)
+            return bound.apply(bound.output_values)
 
     def get_outputs_as_ortvaluevector(self) -> Any:
         with self._bound.lease() as bound:
-            return bound.apply(_output_vector)
+            return bound.apply(bound.output_vector)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_bound" or name.startswith("__"):
@@ -59,19 +164,35 @@ class GuardedBinding(IOBinding):  # type: ignore[misc]
             return bound.apply(getattr, name)
 
 
-def _output_vector(binding: Any) -> Any:
-    """Share the output tensors. The stock vector is a view that keeps the session alive."""
-    vector = OrtValueVector()
-    for value in binding.get_outputs_as_ortvaluevector():
-        vector.push_back(value)
-    return vector
+class _NoEntries(RunOptions):  # type: ignore[misc]
+    """The stock run asks its options for a CUDA graph's id, and for want of one they throw.
+
+    A C++ exception takes ten times a small run. Setting the id would change what is captured.
+    """
+
+    get_run_config_entry = staticmethod(dict[str, str]().get)
 
 
-def _outputs(binding: Any) -> Any:
-    outputs = binding.get_outputs()
-    for output, value in zip(outputs, _output_vector(binding), strict=True):
-        output._ortvalue = value
-    return outputs
+class BindingCall(StockCall):
+    retries = False
+
+    def __init__(self, binding: Any, run_options: Any) -> None:
+        super().__init__(None, {}, run_options)
+        self.own_options = _NoEntries()
+        self.binding = binding
+
+    def invoke(self, stock: Any, options: Any) -> None:
+        if not isinstance(self.binding, GuardedBinding):
+            stock.run_with_iobinding(self.binding, options)
+            return
+        with self.binding._bound.lease() as bound:
+            bound.run(stock, options)
+
+    def unshare(self, outputs: None, engine: StockEngine) -> None:
+        pass
+
+
+spare_binding_calls: list[BindingCall] = []
 
 
 def _guard(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -83,6 +204,25 @@ def _guard(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _guard_change(method: Callable[..., Any], side: str, lender: str | None) -> Callable[..., Any]:
+    parameters = list(inspect.signature(method).parameters)[1:]
+
+    @functools.wraps(method)
+    def guarded(self: GuardedBinding, /, *args: Any, **kwargs: Any) -> None:
+        args = tuple(map(bare, args))
+        if kwargs:
+            kwargs = {name: bare(value) for name, value in kwargs.items()}
+        given = dict(zip(parameters, args, strict=False), **kwargs)
+        occupied = self._bound.leases
+        with self._bound.lease() as bound:
+            if occupied:
+                bound.turns.overlapped = True
+            bound.apply(method, *args, **kwargs)
+            bound.note_change(side, given.get("name"), lender and given[lender])
+
+    return guarded
+
+
 @functools.wraps(_stock_init)
 def _init(self: Any, session: Any) -> None:
     reference = getattr(session, "_reference", None)
@@ -90,19 +230,28 @@ def _init(self: Any, session: Any) -> None:
         _stock_init(self, session)
         return
     owner = reference.current()
+    name = f"IOBinding of {owner.name}"
     with owner.lease() as engine:
+        engine.loaded()
         self._bound = Handle(
-            engine.apply(Bound),
+            engine.apply(Bound, name, engine.echoed),
             Bound.destroy,
-            name=f"IOBinding of {owner.name}",
+            name=name,
             owner=owner,
+            lock=Lock(),
             after_fork="reuse" if reference.after_fork == "reuse" else "invalidate",
             warn=False,
         )
     self.__class__ = variant(type(self), GuardedBinding)
 
 
-for _name, _method in vars(IOBinding).items():
-    if callable(_method) and not _name.startswith("_") and _name not in vars(GuardedBinding):
-        setattr(GuardedBinding, _name, _guard(_method))
-IOBinding.__init__ = _init
+def _guard_stock() -> None:
+    for name, method in vars(IOBinding).items():
+        if name in _CHANGES:
+            setattr(GuardedBinding, name, _guard_change(method, *_CHANGES[name]))
+        elif callable(method) and not name.startswith("_") and name not in vars(GuardedBinding):
+            setattr(GuardedBinding, name, _guard(method))
+    IOBinding.__init__ = _init
+
+
+_guard_stock()

@@ -5,155 +5,80 @@ the only lasting holder. It gives out copies of the metadata, and empties the fr
 that pass through it. Every method that reaches the stock session is called under a lease.
 """
 
-import contextlib
-import ctypes
 import dataclasses
 import os
-import traceback
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import onnxruntime
-from onnxruntime import RunOptions, SessionOptions
+from onnxruntime import RunOptions
 from onnxruntime.capi._pybind_state import EPFail
 
-from lifeguard import CallCancelledError, ForkedError, Lease, Lock, exiting
+from lifeguard import ClosedError, ForkedError, Handle, Lease, Lock, exiting
 
-from .._backend import heap
-from .._backend.call import Call, Feed, Names, Outputs
+from .._backend.load import Load, empty_frames
 from .._backend.runner import Engine, LeasedSession
-from . import descriptions
-from .recipe import Recipe, Stamp, snapshot
+from . import descriptions, natives, providers
+from .calls import LeasedStockSession, StockCall
+from .loading import Blank, Loaded, Loader, blank_stock
+from .recipe import Recipe
 
 T = TypeVar("T")
-
-Stock: Any = onnxruntime.InferenceSession
-stock_init = Stock.__init__  # as it is before install()
-
-
-class StockCall(Call):
-    """A call of the stock `run`, under RunOptions of its own unless the caller gave some."""
-
-    __slots__ = ("own_options",)
-    retries = True  # whether stock falls back to other providers for this kind of run
-
-    def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
-        Call.__init__(self, output_names, input_feed, run_options)
-        self.own_options = RunOptions()
-
-    def interrupt(self) -> None:
-        self.own_options.terminate = True
-
-    def execute(self, engine: "StockEngine") -> Any:
-        if self.run_options is None:
-            return engine.run(self, self.own_options)
-        try:
-            engine.borrowers.add(self)
-            return engine.run(self, self.run_options)
-        finally:
-            engine.borrowers.discard(self)
-
-    def invoke(self, stock: Any, options: Any) -> Any:
-        return stock.run(self.output_names, self.input_feed, options)
-
-
-# Making a call and its RunOptions costs a seventh of a small model's run, so `run` reuses them.
-spare_calls: list[StockCall] = []
-NO_FEED: Feed = {}
-
-
-class LeasedStockSession(LeasedSession):
-    """Its plain `run` is that of InferenceSession, written out again to save a function call."""
-
-    _call_type = StockCall
-
-    def __init__(self, lease: Lease[Any]) -> None:
-        self._held = lease
-
-    def run(
-        self,
-        output_names: Names,
-        input_feed: Feed,
-        run_options: Any = None,
-        *,
-        timeout: float | None = None,
-        interruptible: bool = False,
-    ) -> Outputs:
-        if interruptible or timeout is not None:
-            return super().run(
-                output_names, input_feed, run_options, timeout=timeout, interruptible=interruptible
-            )
-        try:
-            call = spare_calls.pop()
-        except IndexError:
-            call = StockCall(output_names, input_feed, run_options)
-        call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
-        with self._held.branch(on_cancel=call.cancel) as engine:
-            outputs: Outputs = call.perform(engine)
-        if not call.stopped:
-            call.input_feed = NO_FEED
-            call.output_names = call.run_options = None
-            spare_calls.append(call)
-        return outputs
 
 
 class StockEngine(Engine):
     call_type = StockCall
 
-    def __init__(self, name: str, recipe: Recipe | None) -> None:
+    def __init__(self, name: str, recipe: Recipe | None, blank: Blank = blank_stock) -> None:
         self.name = name
-        self.recipe = recipe  # None if the session cannot be rebuilt, and once it is destroyed
+        self.recipe = recipe  # None if the session cannot be loaded again
+        self.no_recipe = "it is from a model package"  # and then why
+        self.blank = blank
         self.metadata: dict[str, Any] | None = None  # a new one for each stock session
         self.fallback: bool | None = None  # None until the first load or the user decides
-        self._stock: Any = None
-        self._stamp = Stamp()  # of the model that was loaded
-        self._inherited = False
-        self._loading = Lock()  # held while _stock, and what describes it, is being replaced
-        self._options: Any = None  # the SessionOptions that loads use
-        self._options_borrowed = False
-        self._load_in_flight = False
-        self._load_cancelled = False
-        self._interrupted = False  # whether its close found calls in flight
+        self.stock: Any = None
+        self.output_names: list[str] = []
+        self.echoed: frozenset[str] = frozenset()  # outputs that are inputs, and share their memory
         self.borrowers: set[StockCall] = set()  # the runs in flight under a caller's RunOptions
+        self.shared = False  # whether more than one session has ever had this engine
+        self._refusal: Callable[[], Exception] | None = None  # why `stock` must not be loaded
+        self._forked = False
+        self._replacing = Lock()  # held while `stock`, and what describes it, is being replaced
+        self._load: Load[Loaded] | None = None  # the one in flight, or not yet adopted
+        self._interrupted = False  # whether its close found calls in flight
+        _engines.add(self)
 
     def __leased__(self, lease: Lease[Any]) -> LeasedSession:
         return LeasedStockSession(lease)
 
-    def successor(self) -> "StockEngine":
-        """Make the engine that takes this one's place in a forked child. It loads on first use."""
-        engine = StockEngine(self.name, self.recipe)
-        engine.metadata, engine.fallback = self.metadata, self.fallback
-        engine._stamp, engine._inherited = self._stamp, self.metadata is not None
-        return engine
-
     def apply(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(stock session, ...)`."""
-        self.ensure_loaded()
         try:
-            return function(self._stock, *args, **kwargs)
+            return function(self.loaded(), *args, **kwargs)
         except BaseException as error:
             empty_frames(error)
             raise
 
     def run(self, call: StockCall, options: Any) -> Any:
         """Invoke the call, with the stock package's one retry after a provider has failed."""
-        if self._stock is None:
-            self.ensure_loaded()
+        if self.stock is None:
+            self.loaded()
         metadata = self.metadata
         try:
-            return call.invoke(self._stock, options)
+            outputs = call.invoke(self.stock or self.loaded(), options)
         except BaseException as error:
             empty_frames(error)
             if not (
                 isinstance(error, EPFail) and call.retries and self._fall_back(metadata, error)
             ):
                 raise
-        return self.apply(call.invoke, options)
+            outputs = self.apply(call.invoke, options)
+        return call.unshare(outputs, self) if self.echoed else outputs
 
     def _fall_back(self, failed: dict[str, Any] | None, error: Exception) -> bool:
         """Replace the stock session that `failed` describes. Return whether to try again."""
-        with self._loading:
+        with self._replacing:
             if failed is None or self.metadata is not failed:  # another thread has done so
                 return True
             if not self.fallback:
@@ -164,23 +89,60 @@ class StockEngine(Engine):
             self.fallback = False
             return True
 
-    def load(self, model: Any, options: Any, providers: Any, provider_options: Any) -> None:
-        """Load from the constructor's own arguments, so that every error is the stock one."""
-        self._options_borrowed = options is not None
-        self._options = SessionOptions() if options is None else options
-        self._load(_construct, model, providers, provider_options)
+    def load(self, handle: Handle[Any], model: Any, options: Any) -> None:
+        """Make the first load. Its lease on `handle` lasts even if the caller is let go."""
+        loader = self._loader(self.recipe)
+        self._finish(Load(self.name, partial(loader.first, model, options), loader.cancel, handle))
 
-    def set_providers(self, providers: Any, provider_options: Any) -> None:
+    def loaded(self) -> Any:
+        """Return the stock session, which a copy or a forked child loads on first use.
+
+        That load goes on when its caller is stopped. Otherwise requests whose time limit is shorter
+        than the load would each start it again, and none would ever be served.
+        """
+        while (stock := self.stock) is None or self.metadata is None:
+            with self._replacing:
+                if self.stock is not None:
+                    continue
+                if self._refusal is not None:
+                    raise self._refusal()
+                if self._load is None:
+                    loader = self._loader(self.recipe)
+                    self._load = Load(self.name, loader.again, loader.cancel)
+                load = self._load
+            load.wait()
+            with self._replacing:
+                if self._load is load:
+                    self._finish(load)
+        return stock
+
+    def set_providers(self, names: Any, options: Any) -> None:
         """Replace the stock session. Runs in flight finish on the old one, which goes with them."""
-        with self._loading:
-            self.ensure_loaded()
-            self._load(_with_providers, providers, provider_options)
-            assert self.recipe is not None  # stock refuses for a model package
-            self.recipe = dataclasses.replace(
-                self.recipe,
-                providers=snapshot(providers),
-                provider_options=snapshot(provider_options),
-            )
+        with self._replacing:
+            if self.metadata is not None and self.metadata.get("_from_model_package"):
+                self.loaded().set_providers(names, options)  # which refuses
+            if self._load is not None:  # a first use has begun it, and may be waiting for it
+                self.loaded()
+            loader = self._loader(self.recipe and _on_providers(self.recipe, names, options))
+            build: Callable[[Any], Loaded] = loader.again
+            if self.stock is not None:
+                build = partial(loader.replacing, self.stock)
+            self._finish(Load(self.name, build, loader.cancel))
+            self._refusal = None
+
+    def _loader(self, recipe: Recipe | None) -> Loader:
+        if recipe is None:
+            kind = ForkedError if self._forked else RuntimeError
+            raise kind(f"{self.name!r} cannot be loaded again: {self.no_recipe}")
+        return Loader(self.name, recipe, self.blank, self.fallback, self._forked)
+
+    def _finish(self, load: Load[Loaded]) -> None:
+        self._load = load
+        try:
+            stock, self.recipe = load.result()
+        finally:
+            self._load = None
+        self.adopt(stock)
 
     def adopt(self, stock: Any) -> None:
         metadata = descriptions.read(stock)
@@ -192,47 +154,49 @@ class StockEngine(Engine):
         # Stock reads these names on every run, which is slow through the native objects.
         stock._inputs_meta = metadata["_inputs_meta"]
         stock._outputs_meta = metadata["_outputs_meta"]
-        _natives.add(stock._sess)
+        fed = {each.name for each in stock._inputs_meta + metadata["_overridable_initializers"]}
+        self.output_names = [each.name for each in stock._outputs_meta]
+        self.echoed = frozenset(fed.intersection(self.output_names))
         # In this order, a run that has read the new metadata also gets the new session.
-        self._stock = stock
+        self.stock = stock
         self.metadata = metadata
 
-    def ensure_loaded(self) -> None:
-        if self._stock is not None and self.metadata is not None:
-            return
-        with self._loading:
-            if self._stock is not None:
-                return
-            recipe = self.recipe
-            if recipe is None:
-                raise ForkedError(f"{self.name!r} came from a model package, and cannot reload")
-            if self._inherited and recipe.stamp() != self._stamp:
-                raise ForkedError(
-                    f"{self.name!r} cannot reload in this forked process: {recipe.model!r} has "
-                    "changed since it was loaded. Make a new session, or load it from bytes."
-                )
-            self._options_borrowed = recipe.options.original is not None
-            self._options = recipe.options.build()
-            self._load(_construct, recipe.model, recipe.providers, recipe.provider_options)
+    def unload(self) -> None:
+        """Let go of the stock session until `set_providers`. Runs in flight finish on it."""
+        message = f"{self.name!r} was freed through its _sess; set_providers() loads it again"
+        self._refusal = partial(ClosedError, message)
+        self.stock = None
 
-    def _load(self, build: Callable[..., Any], *args: Any) -> None:
-        stamp = Stamp() if self.recipe is None else self.recipe.stamp()
-        self._load_in_flight = True
-        try:
-            self.adopt(build(self, *args))
-        except BaseException as error:
-            empty_frames(error)
-            if self._load_cancelled and isinstance(error, Exception):
-                raise CallCancelledError(f"the load of {self.name!r} was cancelled") from error
-            raise
-        finally:
-            self._load_in_flight = False
-        self._stamp = stamp
+    def drop_bytes(self) -> None:
+        if self.recipe is not None and isinstance(self.recipe.model, bytes) and self.stock:
+            # The stock session still has its options, and so what those point to.
+            self.recipe, self.no_recipe = None, "its _model_bytes were dropped"
+            self.stock._model_bytes = None
+
+    def successor(self) -> "StockEngine":
+        """Make the engine that takes this one's place in a forked child. It loads on first use."""
+        engine = StockEngine(self.name, self.recipe, self.blank)
+        engine.metadata, engine.fallback = self.metadata, self.fallback
+        engine.no_recipe, engine.shared, engine._forked = self.no_recipe, self.shared, True
+        if self.recipe is None:  # the parent's copy is all there is
+            engine.stock, engine._refusal = self.stock, self._refusal
+            engine.output_names, engine.echoed = self.output_names, self.echoed
+        return engine
+
+    def after_fork(self) -> None:
+        self._forked, self._load = True, None
+        if self.stock is not None and (reason := natives.unusable_after_fork(self.stock)):
+            self._refusal = partial(
+                ForkedError,
+                f"{self.name!r} cannot run the parent's copy in this forked process: {reason}. "
+                'Use after_fork="reload", or load it after the fork.',
+            )
+            self.stock = None
 
     def cancel(self) -> None:
         """Stop what no lease's own hook can. Close repeats this until the calls have drained.
 
-        The flags are sticky, and a caller's options may serve other sessions. So those are
+        The flag is sticky, and a caller's RunOptions may serve other sessions. So those are
         touched only at exit, when everything has to stop.
         """
         self._interrupted = True
@@ -240,50 +204,36 @@ class StockEngine(Engine):
             for call in self.borrowers.copy():
                 if isinstance(options := call.run_options, RunOptions):
                     options.terminate = True
-        if self._load_in_flight and (exiting() or not self._options_borrowed):
-            with contextlib.suppress(AttributeError):  # before onnxruntime 1.22
-                stop = self._options.set_load_cancellation_flag
-                self._load_cancelled = True
-                stop(True)
+        if (load := self._load) is not None:
+            load.cancel()
 
     def destroy(self) -> None:
-        stock, self._stock = self._stock, None
-        self.recipe = self._options = None
+        if (load := self._load) is not None:
+            load.cancel()
+        stock, self.stock = self.stock, None
+        self.recipe = self._load = load = None
         if stock is not None:
-            vars(stock).clear()  # in case a debugger or profiler has kept a frame
             # Trimming takes as long as all the rest, and a close that stops runs is in a hurry.
-            heap.trim_after(self._stamp.size, wait=not self._interrupted)
+            natives.free(stock, wait=not self._interrupted)
 
 
-def _construct(engine: StockEngine, model: Any, providers: Any, provider_options: Any) -> Any:
-    assert engine.recipe is not None
-    stock = object.__new__(Stock)
-    stock_init(stock, model, engine._options, providers, provider_options, **engine.recipe.keywords)
-    return stock
+def _on_providers(recipe: Recipe, names: Any, options: Any) -> Recipe:
+    wanted = providers.names(names) if isinstance(names, list | tuple) else []
+    return dataclasses.replace(
+        recipe,
+        providers=providers.snapshot(names),
+        provider_options=providers.snapshot(options),
+        accelerators=tuple(name for name in recipe.accelerators if name in wanted),
+    )
 
 
-def _with_providers(engine: StockEngine, providers: Any, provider_options: Any) -> Any:
-    stock = object.__new__(Stock)
-    vars(stock).update(vars(engine._stock))
-    stock.set_providers(providers, provider_options)
-    return stock
+_engines: weakref.WeakSet[StockEngine] = weakref.WeakSet()
 
 
-def empty_frames(error: BaseException) -> None:
-    traceback.clear_frames(error.__traceback__)
-    if error.__cause__ is not None:  # stock chains a failed fallback to the first failure
-        traceback.clear_frames(error.__cause__.__traceback__)
+def _after_fork() -> None:
+    for engine in list(_engines):
+        engine.after_fork()
 
 
-# Deleting a native session in a forked child crashes, as its threads are not there. The core keeps
-# the engine, but a session that set_providers replaces, here or there, is outside its reach.
-_natives: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _keep_inherited() -> None:
-    for session in _natives:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_inherited)
+if hasattr(os, "register_at_fork"):  # after the hook in natives.py, which keeps what this drops
+    os.register_at_fork(after_in_child=_after_fork)

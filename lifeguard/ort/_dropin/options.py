@@ -1,55 +1,96 @@
-"""SessionOptions as plain data, so that a session can be rebuilt in another process.
+"""SessionOptions as plain data, so that each load can have options of its own.
 
 ONNX Runtime cannot list the config entries, dimension overrides or initializers that a
 SessionOptions holds, and a copy made from what it can list would silently lose them. So importing
 this module wraps the methods that change one, to note each call. They behave as before.
+
+The notes also keep alive what the native options merely point to: initializers, buffers, and the
+adapters of a RunOptions.
 """
 
+import dataclasses
 import functools
+import os
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import onnxruntime
-from onnxruntime import SessionOptions
+from onnxruntime import RunOptions, SessionOptions
+
+from .providers import addresses
+from .values import bare
 
 MethodCall: TypeAlias = tuple[str, tuple[Any, ...], dict[str, Any]]
+
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_BORROW_BUFFERS = "session.use_external_initializer_file_buffers_directly"
+_ADD_ENTRY = "add_session_config_entry"
+_ADD_BUFFERS = "add_external_initializers_from_files_in_memory"
+_CANCEL = "set_load_cancellation_flag"  # from onnxruntime 1.22
 
 # These take only strings, numbers and enums. The others take memory, devices or callbacks.
 _PORTABLE_METHODS = {
     "add_free_dimension_override_by_denotation",
     "add_free_dimension_override_by_name",
     "add_provider",
-    "add_session_config_entry",
+    _ADD_ENTRY,
     "clear_ep_context_data_read_func",
     "register_custom_ops_library",
     "set_provider_selection_policy",
 }
-_NOT_SETTINGS = ("_", "get_", "has_", "set_load_cancellation_flag")
+_NOT_SETTINGS = ("_", "get_", "has_", _CANCEL)
 _PROPERTIES = [name for name, item in vars(SessionOptions).items() if isinstance(item, property)]
 
-_calls: weakref.WeakKeyDictionary[Any, list[MethodCall]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Notes:
+    complete: bool = False  # false for options that were made before this module was imported
+    calls: list[MethodCall] = field(default_factory=list)
+    cancelled: bool = False
+    copies: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # that loads are using
+
+
+_notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
+_adapters: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Options:
     properties: dict[str, Any]  # those that differ from the defaults
     calls: list[MethodCall]
-    original: Any = None  # a SessionOptions whose calls were not seen, and so cannot be copied
+    original: Any = None  # a SessionOptions whose calls were not all seen, and so cannot be copied
 
     @classmethod
     def read(cls, options: Any) -> Self:
         if options is None:
             return cls({}, [])
-        if not isinstance(options, SessionOptions) or options not in _calls:
-            return cls({}, [], options)
+        if not isinstance(options, SessionOptions):
+            return cls({}, [], options)  # for the stock constructor to refuse
+        notes = _notes.get(options, _Notes())
+        calls = notes.calls.copy()
+        if _entry(options, _BORROW_BUFFERS) == "1":
+            calls = list(map(_pin_buffers, calls))
+        if not notes.complete:
+            return cls({}, calls, options)
         defaults = SessionOptions()
         values = {name: getattr(options, name) for name in _PROPERTIES}
         changed = {
             name: value for name, value in values.items() if value != getattr(defaults, name)
         }
-        return cls(changed, _calls[options].copy())
+        return cls(changed, calls)
+
+    def entry(self, key: str) -> str | None:
+        if isinstance(self.original, SessionOptions):
+            return _entry(self.original, key)
+        values = [args[1] for name, args, _ in self.calls if (name, *args[:1]) == (_ADD_ENTRY, key)]
+        return values[-1] if values else None
+
+    def with_entry(self, key: str, value: str) -> Self:
+        """Set a config entry. Options that cannot be copied are not changed."""
+        others = [call for call in self.calls if (call[0], *call[1][:1]) != (_ADD_ENTRY, key)]
+        return dataclasses.replace(self, calls=[*others, (_ADD_ENTRY, (key, value), {})])
 
     def build(self) -> Any:
         if self.original is not None:
@@ -67,44 +108,117 @@ class Options:
 
     def vouch_for(self, copy: Any) -> None:
         """Note the calls behind a copy of these options that ONNX Runtime has made."""
-        if self.original is None:
-            _calls[copy] = self.calls.copy()
+        _notes[copy] = _Notes(self.original is None, self.calls.copy())
 
     def unportable(self) -> list[str]:
         """Describe each setting that has no meaning outside this process."""
         if self.original is not None:
             return ["a SessionOptions made before lifeguard.ort was imported"]
-        return [
-            f"{name}({args[0]!r})" if args and isinstance(args[0], str) else f"{name}()"
-            for name, args, _ in self.calls
-            if name not in _PORTABLE_METHODS
-        ]
+        found = []
+        for name, args, _ in self.calls:
+            if name not in _PORTABLE_METHODS:
+                found.append(
+                    f"{name}({args[0]!r})" if args and type(args[0]) is str else f"{name}()"
+                )
+            elif name == _ADD_ENTRY:
+                found += addresses({args[0]: args[1]})
+            else:
+                found += addresses(args)
+        return found
 
 
-def _noting_creation(init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        _calls[self] = []
-
-    return wrapper
+def cancel_load(options: Any) -> None:
+    if hasattr(options, _CANCEL):
+        options.set_load_cancellation_flag(True)
 
 
-def _noting_call(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+def forward_cancellation(original: Any, copy: Any) -> None:
+    """Let the flag that a user sets on their own options cancel a load that uses a copy."""
+    if isinstance(original, SessionOptions) and copy is not original:
+        notes = _notes[original]
+        notes.copies.add(copy)
+        if notes.cancelled:
+            cancel_load(copy)
+
+
+def _entry(options: Any, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
+
+
+def _pin_buffers(call: MethodCall) -> MethodCall:
+    """While a buffer has a view, it can be neither resized nor closed."""
+    name, args, kwargs = call
+    if name != _ADD_BUFFERS:
+        return call
+    return name, (args[0], [memoryview(buffer) for buffer in args[1]], *args[2:]), kwargs
+
+
+def _snapshot(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return list(map(_snapshot, argument))
+    return dict(argument) if isinstance(argument, dict) else bare(argument)
+
+
+def _anchored(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Make the paths that a load reads independent of the working directory."""
+    names_a_file = name == "register_custom_ops_library" and os.path.dirname(args[0])
+    if names_a_file or (name, *args[:1]) == (_ADD_ENTRY, DATA_FOLDER):
+        return (*args[:-1], absolute(os.fsdecode(args[-1])))
+    return args
+
+
+def absolute(path: str) -> str:
+    """Not abspath(), which misreads ".." after a symbolic link."""
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+
+
+def _note_creation(options: Any, name: str, *args: Any, **kwargs: Any) -> None:
+    _notes[options] = _Notes(complete=True)
+
+
+def _note_call(options: Any, name: str, /, *args: Any, **kwargs: Any) -> None:
+    notes = _notes.setdefault(options, _Notes())
+    if name.startswith(("set_", "clear_")):  # which lets go of the earlier callback
+        setter = "set_" + name.partition("_")[2]
+        notes.calls = [call for call in notes.calls if call[0] != setter]
+    notes.calls.append((name, _anchored(name, tuple(map(_snapshot, args))), kwargs))
+
+
+def _note_cancellation(options: Any, name: str, cancelled: bool) -> None:
+    notes = _notes.setdefault(options, _Notes())
+    notes.cancelled = cancelled
+    for copy in list(notes.copies):
+        copy.set_load_cancellation_flag(cancelled)
+
+
+def _note_adapter(options: Any, name: str, adapter: Any) -> None:
+    _adapters.setdefault(options, []).append(adapter)
+
+
+def _watch(cls: type, name: str, note: Callable[..., None]) -> None:
+    """Call `note` after each successful call of a method, if this version has it."""
+    if (method := getattr(cls, name, None)) is None:
+        return
+
     @functools.wraps(method)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
-        _calls.get(self, []).append((name, args, kwargs))
+        note(self, name, *args, **kwargs)
         return result
 
-    return wrapper
+    setattr(cls, name, wrapper)
 
 
-def _note_changes() -> None:
-    SessionOptions.__init__ = _noting_creation(SessionOptions.__init__)
+def _watch_all() -> None:
     for name, item in list(vars(SessionOptions).items()):
         if callable(item) and not name.startswith(_NOT_SETTINGS):
-            setattr(SessionOptions, name, _noting_call(name, getattr(SessionOptions, name)))
+            _watch(SessionOptions, name, _note_call)
+    _watch(SessionOptions, "__init__", _note_creation)
+    _watch(SessionOptions, _CANCEL, _note_cancellation)
+    _watch(RunOptions, "add_active_adapter", _note_adapter)
 
 
-_note_changes()
+_watch_all()

@@ -1,23 +1,27 @@
-"""What it takes to load a session again: after a fork, or from a pickle."""
+"""What it takes to load the same model again: after a fork, from a pickle, or on other providers.
 
-import copy
+A pickle has format 1 unless it needs the fields that format 2 added, so that a cluster with older
+workers keeps working where it safely can. Format 2 adds:
+
+    files           {path: ((size, inode, mtime in ns), sample, digest or None)}; see identity.py
+    accelerators    the providers, other than the CPU's, that the session was using
+"""
+
+import dataclasses
 import os
 import pickle
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from .options import Options
+from .._model import identity, protobuf
+from .._model.identity import Fingerprint
+from . import providers as arguments
+from .options import DATA_FOLDER, Options, absolute
 
-_FORMAT = 1
+_FORMATS = 1, 2
 
-
-class Stamp(NamedTuple):
-    """Changes when the model is rewritten, replaced or removed."""
-
-    size: int = 0
-    inode: int = 0
-    modified: int = 0
+# The stock binding passes ONNX Runtime a copy of the bytes, which is gone before the first run.
+_BORROW_BYTES = "session.use_ort_model_bytes_for_initializers"
 
 
 @dataclass(frozen=True)
@@ -27,37 +31,64 @@ class Recipe:
     providers: Any
     provider_options: Any
     keywords: dict[str, Any]
+    files: dict[str, Fingerprint] | None = None  # None until the first load
+    accelerators: tuple[str, ...] = ()
 
     @classmethod
     def note(
         cls, model: Any, options: Any, providers: Any, provider_options: Any, keywords: Any
     ) -> Self:
         """Note the stock constructor's arguments, which the caller may go on to change."""
+        noted = Options.read(options)
         if isinstance(model, str | os.PathLike):
-            # Not abspath(), which misreads ".." after a symbolic link.
-            path = os.fsdecode(model)
-            model = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+            model = absolute(os.fsdecode(model))
+        elif noted.entry(_BORROW_BYTES) == "1":
+            if noted.original is not None:
+                raise ValueError(
+                    f"with {_BORROW_BYTES}, onnxruntime would read freed memory. Load the model "
+                    "from a path, or import lifeguard.ort before making the SessionOptions."
+                )
+            noted = noted.with_entry(_BORROW_BYTES, "0")
+        # Stock ignores the keywords that it does not know, and so keeps no object passed in one.
+        kept = {name: value for name, value in keywords.items() if _is_data(value)}
+        if (disabled := keywords.get("disabled_optimizers")) is not None:
+            kept["disabled_optimizers"] = list(disabled)
         return cls(
-            model, Options.read(options), snapshot(providers), snapshot(provider_options), keywords
+            model, noted, arguments.snapshot(providers), arguments.snapshot(provider_options), kept
         )
 
-    def stamp(self) -> Stamp:
-        if isinstance(self.model, bytes):
-            return Stamp(len(self.model))
-        try:
-            status = os.stat(self.model)
-        except (OSError, TypeError, ValueError):  # the load has the error for these
-            return Stamp()
-        return Stamp(status.st_size, status.st_ino, status.st_mtime_ns)
+    def identified(self) -> Self:
+        """Note the files that a load would read now."""
+        model, options = self.model, self.options
+        paths = [model] if isinstance(model, str) else []
+        readable = isinstance(model, bytes) or (paths and os.access(model, os.R_OK))
+        if readable and all(map(os.path.isfile, paths)):
+            folders = [os.path.dirname(path) for path in paths]
+            locations = {extent.location for extent in protobuf.external_data(model)}
+            if folder := options.entry(DATA_FOLDER):
+                folders.append(absolute(folder))
+            elif locations and not paths:  # a model from bytes finds them in the working directory
+                folders.append(os.getcwd())
+                options = options.with_entry(DATA_FOLDER, os.getcwd())
+            paths += [os.path.join(folder, each) for folder in folders for each in locations]
+        return dataclasses.replace(self, options=options, files=identity.fingerprints(paths))
+
+    @property
+    def size(self) -> int:
+        """The bytes of the model and its external data."""
+        size = len(self.model) if isinstance(self.model, bytes) else 0
+        return size + sum(each.size for each in (self.files or {}).values())
 
     def dump(self, name: str) -> dict[str, Any]:
-        if unportable := self.options.unportable():
+        unportable = self.options.unportable()
+        unportable += arguments.addresses([self.providers, self.provider_options])
+        if unportable:
             raise pickle.PicklingError(
                 f"cannot pickle {name!r}: these options cannot be carried to another process: "
                 f"{', '.join(unportable)}. Build the session there instead."
             )
-        return {
-            "version": _FORMAT,
+        state = {
+            "version": 1,
             "model": self.model,
             "option_properties": self.options.properties,
             "option_calls": self.options.calls,
@@ -65,27 +96,44 @@ class Recipe:
             "provider_options": self.provider_options,
             "keywords": self.keywords,
         }
+        files = {}
+        for path, fingerprint in (self.files or {}).items():
+            fingerprint.complete(path)
+            files[path] = dataclasses.astuple(fingerprint)
+        if files or self.accelerators:
+            state.update(version=2, files=files, accelerators=self.accelerators)
+        return state
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
-        if state.get("version") != _FORMAT:
+        version = state.get("version")
+        if version not in _FORMATS:
             raise pickle.UnpicklingError(
-                f"this session was pickled in format {state.get('version')!r}, and this version "
-                f"of lifeguard reads format {_FORMAT}"
+                f"this session was pickled in format {version!r}, and this version of lifeguard "
+                f"reads up to format {_FORMATS[-1]}"
             )
-        return cls(
-            state["model"],
-            Options(state["option_properties"], state["option_calls"]),
-            state["providers"],
-            state["provider_options"],
-            state["keywords"],
-        )
+        try:
+            recipe = cls(
+                state["model"],
+                Options(state["option_properties"], state["option_calls"]),
+                state["providers"],
+                state["provider_options"],
+                state["keywords"],
+            )
+            if isinstance(recipe.model, bytes) and recipe.options.entry(_BORROW_BYTES) == "1":
+                options = recipe.options.with_entry(_BORROW_BYTES, "0")
+                recipe = dataclasses.replace(recipe, options=options)
+            if version == 1:
+                return recipe
+            files = {path: Fingerprint(*fields) for path, fields in state["files"].items()}
+            return dataclasses.replace(recipe, files=files, accelerators=state["accelerators"])
+        except KeyError as error:
+            raise pickle.UnpicklingError(
+                f"this session's pickle lacks {error}, which format {version} requires"
+            ) from None
 
 
-def snapshot(value: Any) -> Any:
-    """Copy the containers of a `providers` or `provider_options` argument."""
-    if isinstance(value, tuple):
-        return tuple(map(snapshot, value))
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return list(map(snapshot, value))
-    return copy.copy(value) if isinstance(value, dict) else value
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple, set):
+        return all(map(_is_data, value))
+    return value is None or isinstance(value, str | bytes | int | float)

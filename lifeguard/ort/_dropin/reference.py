@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeAlias
 from lifeguard import ClosedError, Handle, Lock
 
 from .engine import StockEngine
+from .loading import blank_stock
 from .recipe import Recipe
 
 AfterFork: TypeAlias = Literal["reload", "reuse", "invalidate"]
@@ -33,6 +34,7 @@ class Reference:
 
     def share(self, owner: Any, name: str | None) -> Self:
         handle = self.current().share(owner=owner, name=name)
+        self.engine.shared = True
         return type(self)(handle, self.engine, self.after_fork)
 
     def current(self) -> Handle[StockEngine]:
@@ -42,15 +44,39 @@ class Reference:
                     self._renew()
         return self.handle
 
-    def __getstate__(self) -> dict[str, Any]:
+    def free(self) -> None:
+        """Do what dropping a stock session's `_sess` does, but take nothing from its shares."""
+        handle = self.current()
+        if self.engine.shared:
+            handle.close(cancel=False, wait=False)
+        else:
+            self.engine.unload()
+
+    def _recipe(self, action: str) -> Recipe:
         handle = self.current()
         recipe = self.engine.recipe
         if handle.closed:
-            raise ClosedError(f"cannot pickle {handle.name!r}: it is closed")
+            raise ClosedError(f"cannot {action} {handle.name!r}: it is closed")
         if recipe is None:
-            raise pickle.PicklingError(f"cannot pickle {handle.name!r}: it is from a model package")
-        return recipe.dump(handle.name) | {
-            "name": handle.name,
+            raise pickle.PicklingError(f"cannot {action} {handle.name!r}: {self.engine.no_recipe}")
+        return recipe
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Within a process the recipe will do as it is, with its memory and addresses."""
+        recipe = self._recipe("copy")
+        engine = StockEngine(self.handle.name, recipe, self.engine.blank)
+        engine.fallback = self.engine.fallback
+        return self.open(engine, self.after_fork)
+
+    def __getstate__(self) -> dict[str, Any]:
+        recipe, name = self._recipe("pickle"), self.handle.name
+        if self.engine.blank is not blank_stock:
+            raise pickle.PicklingError(
+                f"cannot pickle {name!r}: its class has its own way to load, so give that class "
+                "its own __getstate__ and __setstate__"
+            )
+        return recipe.dump(name) | {
+            "name": name,
             "after_fork": self.after_fork,
             "fallback": self.engine.fallback,
         }

@@ -19,11 +19,14 @@ from typing import Any, Self, get_args
 import lifeguard
 from lifeguard import Handle
 
-from .._backend.call import Call, Feed, Names, Outputs
+from .._backend.call import Call, Feed, Names, Outputs, stop_error
+from .._backend.load import empty_frames, off_the_loop
 from .._backend.runner import Session
 from . import descriptions
-from .calls import BindingCall, CallbackCall, OrtValuesCall, VectorCall
-from .engine import NO_FEED, Stock, StockCall, StockEngine, empty_frames, spare_calls
+from .binding import BindingCall, GuardedBinding, spare_binding_calls
+from .calls import NO_FEED, CallbackCall, OrtValuesCall, StockCall, VectorCall, spare_calls
+from .engine import StockEngine
+from .loading import Blank, Stock, blank_stock
 from .recipe import Recipe
 from .reference import AfterFork, Reference
 
@@ -44,6 +47,7 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
     __module__ = "lifeguard.ort"
     _call_type = StockCall
     _reference: Reference
+    _blank: Blank  # install() sets this for the constructor, if a subclass has its own way to load
 
     def __init__(
         self,
@@ -62,16 +66,29 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         recipe = Recipe.note(path_or_bytes, sess_options, providers, provider_options, kwargs)
         if name is None:
             name = os.path.basename(recipe.model) if isinstance(recipe.model, str) else DEFAULT_NAME
-        reference = Reference.open(StockEngine(name, recipe), after_fork, owner)
+        blank = self.__dict__.pop("_blank", blank_stock)
+        reference = Reference.open(StockEngine(name, recipe, blank), after_fork, owner)
         try:
             with reference.handle.lease() as engine:
-                engine.load(path_or_bytes, sess_options, providers, provider_options)
+                engine.load(reference.handle, path_or_bytes, sess_options)
         except BaseException as error:
             empty_frames(error)
             del path_or_bytes, sess_options, recipe  # the error keeps this frame
-            reference.handle.close()
+            reference.handle.close(wait=False)  # a load that was stopped may not have ended
             raise
+        _forget_overrides(self)
         self._reference = reference
+
+    @classmethod
+    async def aload(cls, *args: Any, **kwargs: Any) -> Self:
+        """Make a session off the event loop. It takes the arguments of the constructor.
+
+        Cancelling the task stops the load, and a session that arrives all the same is closed.
+        """
+        try:
+            return await off_the_loop(functools.partial(cls, *args, **kwargs))
+        finally:
+            del args, kwargs  # an error keeps this frame
 
     @property
     def handle(self) -> Handle[Any]:
@@ -144,7 +161,29 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         return _perform(self, OrtValuesCall(output_names, input_dict_ort_values, run_options))
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        _perform(self, BindingCall(iobinding, run_options))
+        if run_options is not None or not isinstance(iobinding, GuardedBinding):
+            return _perform(self, BindingCall(iobinding, run_options))  # type: ignore[no-any-return]
+        # The rest is the same call written out, as the stock one takes only three microseconds.
+        try:
+            call = spare_binding_calls.pop()
+        except IndexError:
+            call = BindingCall(None, None)
+        with (
+            self._reference.current().lease(on_cancel=call.cancel) as engine,
+            iobinding._bound.lease() as bound,
+        ):
+            if bound.needs_care or call.stopped or engine.stock is None:
+                call.binding = iobinding
+                return call.perform(engine)  # type: ignore[no-any-return]
+            try:
+                engine.stock.run_with_iobinding(bound.binding, call.own_options)
+            except BaseException as error:
+                empty_frames(error)
+                if call.stopped and isinstance(error, Exception):
+                    raise stop_error(f"the run of {engine.name!r}") from error
+                raise
+        if not call.stopped:
+            spare_binding_calls.append(call)
 
     def run_with_ortvaluevector(
         self,
@@ -165,6 +204,13 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         """
         with self._reference.current().lease() as engine:
             engine.set_providers(providers, provider_options)
+        _forget_overrides(self)
+
+    def _reset_session(self, providers: Any, provider_options: Any, *_: Any) -> None:
+        """Where the stock `set_providers` leads, and what packages call to reload a session."""
+        InferenceSession.set_providers(self, providers, provider_options)
+
+    _create_inference_session = _reset_session
 
     if hasattr(Stock, "get_provider_graph_assignment_info"):
 
@@ -178,7 +224,8 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
 
     @_enable_fallback.setter
     def _enable_fallback(self, enabled: bool) -> None:
-        self._reference.engine.fallback = enabled
+        if "_reference" in vars(self):  # the constructor would overwrite an earlier value
+            self._reference.engine.fallback = enabled
 
 
 def _perform(session: InferenceSession, call: Call) -> Any:
@@ -190,18 +237,45 @@ def _described(reference: Reference) -> StockEngine:
     """Return the engine, once it has metadata. Only an unpickled one has to load for that."""
     if reference.engine.metadata is None:
         with reference.current().lease() as engine:
-            engine.ensure_loaded()
+            engine.loaded()
     return reference.engine
 
 
 class _Mirror:
-    """A computed attribute that an instance may override by assigning to it."""
+    """A computed attribute that an instance may override by assigning to it.
 
-    def __init__(self, read: Callable[[InferenceSession], Any]) -> None:
-        self._read = read
+    Packages free a stock session's memory by deleting attributes or setting them to None. Both
+    leave None here, and call `free`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        read: Callable[[InferenceSession], Any],
+        free: Callable[[Reference], None] | None = None,
+    ) -> None:
+        self._name, self._read, self._free = name, read, free
 
     def __get__(self, session: InferenceSession | None, cls: type | None = None) -> Any:
-        return self if session is None else self._read(session)
+        if session is None:
+            return self
+        own = vars(session)
+        return own[self._name] if self._name in own else self._read(session)
+
+    def __set__(self, session: InferenceSession, value: Any) -> None:
+        session.__dict__[self._name] = value
+        if value is None and self._free is not None and "_reference" in vars(session):
+            self._free(session._reference)
+
+    def __delete__(self, session: InferenceSession) -> None:
+        if session.__dict__.pop(self._name, None) is None:  # otherwise it only ends an override
+            self.__set__(session, None)
+
+
+def _forget_overrides(session: InferenceSession) -> None:
+    """A stock load assigns all of these."""
+    for name in (*descriptions.ATTRIBUTES, *_LEASED_ATTRIBUTES):
+        session.__dict__.pop(name, None)
 
 
 def _read_metadata(name: str, session: InferenceSession) -> Any:
@@ -225,7 +299,11 @@ def _guard(method: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-_LEASED_ATTRIBUTES = "_model_bytes", "_sess", "_sess_options_initial"
+_LEASED_ATTRIBUTES: dict[str, Callable[[Reference], None] | None] = {
+    "_model_bytes": lambda reference: reference.engine.drop_bytes(),
+    "_sess": Reference.free,
+    "_sess_options_initial": None,
+}
 _INHERITED_METHODS = {
     "disable_fallback",
     "enable_fallback",
@@ -245,11 +323,11 @@ _INHERITED_METHODS = {
 
 def _mirror_stock() -> None:
     for name in descriptions.ATTRIBUTES:
-        setattr(InferenceSession, name, _Mirror(functools.partial(_read_metadata, name)))
-    for name in _LEASED_ATTRIBUTES:
-        setattr(InferenceSession, name, _Mirror(functools.partial(_read_leased, name)))
+        setattr(InferenceSession, name, _Mirror(name, functools.partial(_read_metadata, name)))
+    for name, free in _LEASED_ATTRIBUTES.items():
+        setattr(InferenceSession, name, _Mirror(name, functools.partial(_read_leased, name), free))
     for name in "closed", "handle":  # not properties, which a subclass could not assign to
-        setattr(InferenceSession, name, _Mirror(getattr(InferenceSession, name).fget))
+        setattr(InferenceSession, name, _Mirror(name, getattr(InferenceSession, name).fget))
     for name, method in inspect.getmembers(Stock, inspect.isfunction):
         replaced = getattr(InferenceSession, name) is not method
         if not (replaced or name.startswith("_") or name in _INHERITED_METHODS):

@@ -27,6 +27,8 @@ def find(source: Source, failure: str = "") -> str | None:
     with contextlib.suppress(OSError, ValueError):  # the load's own message covers these
         if isinstance(source, str) and os.path.isdir(source):
             return f"{subject} is a folder; give the path of the .onnx file"
+        if isinstance(source, str) and not os.path.isfile(source):  # opening a pipe would block
+            return None
         with protobuf.open_source(source) as file:
             if problem := _stand_in(file) or _incomplete(file, failure):
                 return f"{subject} {problem}"

@@ -1,0 +1,182 @@
+"""Making one stock session from a recipe, and checking that it is the session that was meant."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
+
+import onnxruntime
+
+from lifeguard import CallCancelledError, ForkedError, exiting
+
+from .._backend.heap import Footprint
+from .._backend.load import empty_frames
+from .._model import damage, identity
+from . import natives, providers
+from .options import DATA_FOLDER, cancel_load, forward_cancellation
+from .recipe import Recipe
+
+Stock: Any = onnxruntime.InferenceSession
+stock_init = Stock.__init__  # these two are as they are before install()
+stock_set_providers = Stock.set_providers
+
+# Gives the object on which the stock code loads, and leaves it a plain stock session.
+Blank: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
+_HAS_DATA_FOLDER = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 21)
+
+_log = logging.getLogger("lifeguard")
+
+
+def blank_stock() -> AbstractContextManager[Any]:
+    return contextlib.nullcontext(object.__new__(Stock))
+
+
+class Loaded(NamedTuple):
+    stock: Any
+    recipe: Recipe
+
+
+class Loader:
+    """One load. Its three ways to load run on the load's thread, and `cancel` on any."""
+
+    def __init__(
+        self, name: str, recipe: Recipe, blank: Blank, fallback: bool | None, forked: bool
+    ) -> None:
+        self._name, self._recipe, self._blank = name, recipe, blank
+        self._fallback, self._forked = fallback, forked
+        self._options: Callable[[], Any] = lambda: None
+        self._cancelled = False
+
+    def first(self, model: Any, options: Any, _: object) -> Loaded:
+        """Load from the constructor's own path, so that every error is the stock one."""
+        return self._load(self._construct, model, options)
+
+    def again(self, _: object) -> Loaded:
+        return self._load(self._construct, self._recipe.model, None)
+
+    def replacing(self, old: Any, _: object) -> Loaded:
+        """Load as `set_providers` does, but leave the old session as it is."""
+        return self._load(self._switch, old, None)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        # The flag is sticky, and options that could not be copied may serve other sessions.
+        if self._recipe.options.original is None or exiting():
+            cancel_load(self._options())
+
+    def _construct(self, stock: Any, options: Any, model: Any) -> None:
+        recipe = self._recipe
+        keywords = recipe.keywords
+        if recipe.accelerators and self._fallback is False:
+            keywords = {**keywords, "enable_fallback": 0}  # so that the provider's error is raised
+        stock_init(stock, model, options, recipe.providers, recipe.provider_options, **keywords)
+
+    def _switch(self, stock: Any, options: Any, old: Any) -> None:
+        recipe = self._recipe
+        vars(stock).update(vars(old), _sess_options_initial=options, _captured_graph_bindings={})
+        if isinstance(recipe.model, str):
+            stock._model_path = recipe.model
+        stock_set_providers(stock, recipe.providers, recipe.provider_options)
+        stock._model_path = old._model_path
+
+    def _load(self, make: Callable[[Any, Any, Any], None], source: Any, theirs: Any) -> Loaded:
+        footprint = Footprint()
+        try:
+            stock = self._build(make, source, theirs)
+            footprint.settle(self._recipe.size)
+        except BaseException as error:
+            empty_frames(error)
+            footprint.settle(self._recipe.size)
+            footprint.give_back()
+            if self._cancelled and isinstance(error, Exception):
+                raise self._cancellation() from error
+            raise
+        natives.watch(stock._sess, footprint)
+        if self._cancelled:  # it arrived all the same, and a close may be waiting for this lease
+            natives.free(stock, wait=True)
+            raise self._cancellation()
+        in_use = providers.accelerators(stock._providers)
+        return Loaded(stock, dataclasses.replace(self._recipe, accelerators=in_use))
+
+    def _build(self, make: Callable[[Any, Any, Any], None], source: Any, theirs: Any) -> Any:
+        with self._same_files(), self._blank() as stock:
+            options = self._recipe.options.build()
+            self._check_threads(options)
+            with contextlib.suppress(TypeError):  # the stock constructor says what it should be
+                self._options = weakref.ref(options)
+            forward_cancellation(theirs, options)
+            try:
+                make(stock, options, source)
+            except Exception as error:
+                if isinstance(self._recipe.model, str | bytes) and not self._cancelled:
+                    damage.explain(error, self._recipe.model)
+                raise
+        self._check_accelerators(stock._providers)
+        return stock
+
+    @contextlib.contextmanager
+    def _same_files(self) -> Iterator[None]:
+        """Note the files at the first load. At a later one, require them to be the same."""
+        if (files := self._recipe.files) is None:
+            self._recipe = self._recipe.identified()
+            yield
+            return
+        before = identity.stamps(files)
+        for path, fingerprint in files.items():
+            if path not in before and self._forked:  # otherwise ONNX Runtime's own error says it
+                raise self._refusal(f"{path!r} has gone since it was loaded")
+            if path in before and not fingerprint.matches(path):
+                raise self._refusal(f"{path!r} has changed since it was loaded")
+        self._check_folder()
+        yield
+        if identity.stamps(files) != before:
+            raise self._refusal(f"{' or '.join(map(repr, files))} changed while it was being read")
+
+    def _check_folder(self) -> None:
+        """Some loads of a model from bytes can find external data only in the working directory."""
+        recipe = self._recipe
+        if isinstance(recipe.model, str) or not recipe.files:
+            return
+        if recipe.options.original is not None:
+            moved = (recipe.identified().files or {}).keys() != recipe.files.keys()
+        else:
+            moved = not _HAS_DATA_FOLDER and recipe.options.entry(DATA_FOLDER) != os.getcwd()
+        if moved:
+            raise self._refusal("its external data was found from another working directory")
+
+    def _check_threads(self, options: Any) -> None:
+        shared = not getattr(options, "use_per_session_threads", True)
+        if self._forked and shared and natives.is_parallel(options):
+            raise ForkedError(
+                f"{self._name!r} cannot reload in this forked process: in ORT_PARALLEL mode it "
+                "would wait for the global thread pool, whose threads the fork left behind"
+            )
+
+    def _check_accelerators(self, in_use: list[str]) -> None:
+        lost = [name for name in self._recipe.accelerators if name not in in_use]
+        if not lost:
+            return
+        problem = f"{self._name!r} was running on {lost[0]}, which did not start as it reloaded"
+        if self._forked:
+            problem += (
+                ' in this forked process (start workers with "spawn", or load after the fork)'
+            )
+        if self._fallback is False:
+            kind = ForkedError if self._forked else RuntimeError
+            raise kind(f"{problem}, and fallback is disabled")
+        _log.warning("%s; it now runs on %s", problem, ", ".join(in_use))
+
+    def _cancellation(self) -> CallCancelledError:
+        return CallCancelledError(f"the load of {self._name!r} was cancelled")
+
+    def _refusal(self, reason: str) -> RuntimeError:
+        where = " in this forked process" if self._forked else ""
+        return (ForkedError if self._forked else RuntimeError)(
+            f"{self._name!r} cannot reload{where}: {reason}. Make a new session, or load it from "
+            "bytes."
+        )
