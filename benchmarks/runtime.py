@@ -29,7 +29,13 @@ def _timer(session: Any, feed: dict[str, Any], runs: int) -> Callable[[], float]
 
 
 def _compare(
-    label: str, model: Any, feed: dict[str, Any], runs: int, unload: bool, must: float | None
+    label: str,
+    model: Any,
+    feed: dict[str, Any],
+    runs: int,
+    unload: bool,
+    must: float | None = None,
+    aim: float | None = None,
 ) -> Row:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = _THREADS
@@ -39,13 +45,13 @@ def _compare(
         np.testing.assert_array_equal(session.run(None, feed)[0], stock.run(None, feed)[0])
         value, detail = ratio(_timer(session, feed, runs), _timer(stock, feed, runs))
     name = "Runtime(unload=True)" if unload else "Runtime"
-    return Row(f"{name} run, {label}", "stock", value, must=must, detail=detail)
+    return Row(f"{name} run, {label}", "stock", value, must, aim, detail=detail)
 
 
 def measure() -> Iterator[Row]:
     minilm = models.minilm()
     for unload in (False, True):
         yield _compare("MiniLM, 128 tokens", minilm, models.minilm_feed(1, 128), 5, unload, 1.05)
-    yield _compare("MiniLM, 16 tokens", minilm, models.minilm_feed(1, 16), 20, False, 1.05)
-    for unload in (False, True):
-        yield _compare("one-node model", models.tiny(), models.FEED, 200, unload, None)
+    yield _compare("MiniLM, 16 tokens", minilm, models.minilm_feed(1, 16), 20, False, 1.05, 1.0)
+    yield _compare("one-node model", models.tiny(), models.FEED, 2000, False, 3, 0.5)
+    yield _compare("one-node model", models.tiny(), models.FEED, 200, True)

@@ -26,6 +26,9 @@ def measure() -> Iterator[Row]:
     value, detail = compare_runs(tiny, ["y"], models.FEED, 1000, timeout=60.0)
     yield Row("the same with timeout=", "stock", value, 2, 1.3, detail=detail)
 
+    value, detail = compare_bound_runs(tiny, 2000)
+    yield Row("run_with_iobinding, one-node model", "stock", value, 1.5, 1.0, detail=detail)
+
     minilm = models.minilm()
     value, detail = compare_runs(minilm, None, models.minilm_feed(), 5)
     yield Row("guarded run, MiniLM", "stock", value, 1.03, detail=detail)
@@ -51,6 +54,20 @@ def compare_runs(model, names, feed, number, timeout=None):
         return ratio(
             lambda: ours.timeit(number) / number, lambda: theirs.timeit(number) / number, 101
         )
+
+
+def compare_bound_runs(model, number):
+    def timer(session):
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", models.X)
+        binding.bind_output("y")
+        scope = {"session": session, "binding": binding}
+        runs = timeit.Timer("session.run_with_iobinding(binding)", globals=scope)
+        return lambda: runs.timeit(number) / number
+
+    stock = onnxruntime.InferenceSession(model, with_threads(1))
+    with InferenceSession(model, with_threads(1)) as guarded:
+        return ratio(timer(guarded), timer(stock), 101)
 
 
 def compare_closes(model, feed, rounds):

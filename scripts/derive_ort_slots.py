@@ -8,6 +8,7 @@ function, add it to FUNCTIONS and run this again. Needs `cc` and pycparser.
 """
 
 import argparse
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -16,6 +17,9 @@ from pycparser import CParser, c_ast
 
 # The oldest table that is asked for. Version N first shipped in ONNX Runtime 1.N.
 API_VERSION = 17
+
+# Functions that are used if the library has them, and the version that added each.
+LATER = {"SessionOptionsSetLoadCancellationFlag": 22}
 
 FUNCTIONS = """
     GetErrorCode GetErrorMessage ReleaseStatus
@@ -35,6 +39,7 @@ FUNCTIONS = """
     CreateTensorWithDataAsOrtValue CreateTensorAsOrtValue GetResizedStringTensorElementBuffer
     GetTensorTypeAndShape ReleaseTensorTypeAndShapeInfo GetTensorMutableData
     GetStringTensorDataLength GetStringTensorContent ReleaseValue
+    SessionOptionsSetLoadCancellationFlag
 """.split()  # noqa: SIM905
 
 # Stands in for the system headers, which use extensions that pycparser cannot read.
@@ -45,7 +50,7 @@ typedef char ORTCHAR_T;
 """
 
 POINTERS = {"OrtStatus": "status", "char": "text", "ORTCHAR_T": "path"}
-VALUES = {"OrtStatusPtr": "status", "void": "void", "int": "int", "size_t": "size"}
+VALUES = {"OrtStatusPtr": "status", "void": "void", "bool": "bool", "int": "int", "size_t": "size"}
 
 TEMPLATE = '''\
 """Positions and signatures in the C API's function table.
@@ -54,6 +59,9 @@ Written by scripts/derive_ort_slots.py from onnxruntime_c_api.h. Do not edit.
 """
 
 API_VERSION = {version}
+
+# name: the version that added it
+LATER = {later}
 
 # name: (slot, result, arguments)
 SLOTS = {{
@@ -100,7 +108,7 @@ def render(header):
             arguments = " ".join(kind(each.type, enums) for each in function.args.params)
             result = kind(function.type, enums)
             rows.append(f'    "{member.name}": ({slot}, "{result}", "{arguments}"),')
-    return TEMPLATE.format(version=API_VERSION, rows="\n".join(rows))
+    return TEMPLATE.format(version=API_VERSION, later=json.dumps(LATER), rows="\n".join(rows))
 
 
 if __name__ == "__main__":

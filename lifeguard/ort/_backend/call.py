@@ -31,9 +31,9 @@ class Call:
     def interrupt(self) -> None:
         """Make `execute` fail soon, with any error.
 
-        It comes from any thread, before, during or after `execute`, perhaps more than once and
-        perhaps after the lease has gone. It must be sticky, and must not block or raise.
-        `stopped` is set first.
+        It comes from any thread, before, during or after `execute`, perhaps more than once, but
+        only while the lease is held. It must be sticky, and must not block or raise. `stopped` is
+        set first.
         """
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import lifeguard
-from lifeguard import Handle, ThreadPool
+from lifeguard import CallCancelledError, Handle, ThreadPool
 
 from .call import stop_error
 
@@ -39,10 +39,14 @@ class Load(Generic[T]):
         executor: Executor | None = None,
     ) -> None:
         self._subject = f"the load of {name!r}"
+        with lifeguard.deadline(None) as request:
+            if request.cancelled:
+                raise stop_error(self._subject)
+        self._handle = handle
         self._stopped: set[bool] = set()  # not empty once a stop has been asked for
         self._ended = threading.Lock()  # only to sleep on: it is released when the load ends
         self._ended.acquire()
-        self._thread = None
+        self._thread: Executor | None = None
         if executor is None:
             executor = self._thread = Context().run(_new_thread, self._subject)
         target: Any = executor if handle is None else handle
@@ -76,13 +80,17 @@ class Load(Generic[T]):
         try:
             self.wait()
             if self._thread is not None:
-                self._thread.close(cancel=False)  # so that no thread of ours is left at a fork
+                self._thread.shutdown()  # so that no thread of ours is left at a fork
             if self._future.cancelled():
                 raise stop_error(self._subject)
+            if isinstance(self._future.exception(), CallCancelledError):
+                raise stop_error(self._subject) from self._future.exception()
             return self._future.result()
         except BaseException as error:
             self.cancel()
             empty_frames(error)
+            if self._handle is not None and lifeguard.exiting():
+                self._handle.lease().release()  # its refusal ends a daemon thread silently
             raise
         finally:
             del self  # the error refers to this frame
@@ -97,8 +105,21 @@ class Load(Generic[T]):
             self._thread.shutdown(wait=False)
 
 
-def _new_thread(name: str) -> ThreadPool:
-    return ThreadPool(1, name=name)
+class _ThisThread(Handle[int], Executor):
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self.close(cancel=False, wait=wait)
+
+
+def _new_thread(name: str) -> Executor:
+    try:
+        return ThreadPool(1, name=name)
+    except RuntimeError:  # no thread can start, as in an atexit hook of some Pythons
+        return _ThisThread(0, None, name=name)
 
 
 def _stop(stopped: set[bool], cancel: Callable[[], None], value: object) -> None:

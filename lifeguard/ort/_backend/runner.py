@@ -45,8 +45,13 @@ class Runner:
         call = self._call_type(output_names, input_feed, run_options)
         if interruptible and run_options is not None:
             raise unstoppable("interruptible")
+        target = self._target()
+        if timeout is None and not interruptible and self._executor is None:
+            lease = target.branch if isinstance(target, Lease) else target.lease
+            with lease(on_cancel=call.cancel) as engine:
+                return call.perform(engine)  # type: ignore[no-any-return]
         outputs: Outputs = lifeguard.call(
-            self._target(),
+            target,
             call.perform,
             interruptible=interruptible,
             executor=self._executor,
@@ -134,7 +139,7 @@ class Session(Runner, Closeable):
         return self._handle
 
     def _target(self) -> Handle[Any]:
-        return self.handle
+        return self._handle
 
     def cancel(self) -> None:
         """Stop this session's current and queued runs. The session stays open."""

@@ -19,6 +19,16 @@ def model_size(path: str | os.PathLike[str] | bytes) -> int:
     if not isinstance(path, str | os.PathLike | bytes):
         raise TypeError(f"model_size takes a path or a model's bytes, not {type(path).__name__}")
     source = path if isinstance(path, bytes) else os.fsdecode(path)
+    stored = stored_size(source)
+    if cause := damage.find(source):
+        raise ValueError(cause)
+    return int(stored * _GROWTH) + _SESSION
+
+
+def stored_size(source: protobuf.Source) -> int:
+    """The bytes of a model and its external data."""
+    if isinstance(source, str) and os.path.exists(source) and not os.path.isfile(source):
+        raise OSError(f"{source!r} is not a file")  # and opening a pipe would block
     with protobuf.open_source(source) as file:
         stored = file.seek(0, os.SEEK_END)
     folder = "" if isinstance(source, bytes) else os.path.dirname(source)
@@ -29,6 +39,4 @@ def model_size(path: str | os.PathLike[str] | bytes) -> int:
     for location, parts in lengths.items():
         whole = os.path.getsize(os.path.join(folder, location))
         stored += min(whole, sum(length or whole for length in parts))
-    if cause := damage.find(source):
-        raise ValueError(cause)
-    return int(stored * _GROWTH) + _SESSION
+    return stored

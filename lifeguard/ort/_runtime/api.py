@@ -1,23 +1,24 @@
 """The C API's function table, as ctypes functions that raise the stock package's errors."""
 
 import ctypes
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_size_t, c_uint32, c_void_p
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from onnxruntime import capi
 from onnxruntime.capi import onnxruntime_pybind11_state as stock
 
 import lifeguard
 
-from .slots import API_VERSION, SLOTS
+from .library import PATH_TYPE, bundled_library
+from .slots import API_VERSION, LATER, SLOTS
+
+__all__ = ["Api", "bundled_library", "held", "result_of"]
 
 _TYPES: dict[str, Any] = {
+    "bool": ctypes.c_bool,
     "int": ctypes.c_int,
-    "path": ctypes.c_wchar_p if os.name == "nt" else c_char_p,
+    "path": PATH_TYPE,
     "ptr": c_void_p,
     "size": c_size_t,
     "status": c_void_p,
@@ -48,21 +49,10 @@ class _ApiBase(ctypes.Structure):
     )
 
 
-def bundled_library() -> Path:
-    """Find the shared library in the onnxruntime wheel."""
-    folder = Path(capi.__path__[0])
-    for pattern in ("libonnxruntime.so*", "libonnxruntime.*dylib", "onnxruntime.dll"):
-        for path in folder.glob(pattern):
-            return path
-    raise FileNotFoundError(
-        f"{folder} holds no ONNX Runtime shared library; give Runtime the path of one"
-    )
-
-
 class Api:
     """The functions in SLOTS, as attributes. `base` is what OrtGetApiBase() returned.
 
-    Nothing here keeps the library loaded.
+    One that this library is too old for is left out. Nothing here keeps the library loaded.
     """
 
     def __init__(self, base: int) -> None:
@@ -71,13 +61,16 @@ class Api:
         self.version: str = entry.GetVersionString().decode()
         # The version is read first because a refusal by GetApi also prints to stderr.
         self.release = tuple(map(int, self.version.split(".")[:2]))
-        table = self.release >= (1, API_VERSION) and entry.GetApi(API_VERSION)
+        versions = [each for each in (API_VERSION, *LATER.values()) if self.release >= (1, each)]
+        table = versions and entry.GetApi(max(versions))
         if not table:
             raise RuntimeError(
                 f"the library is ONNX Runtime {self.version}; Runtime needs version "
                 f"{API_VERSION} of the C API, which came with 1.{API_VERSION}"
             )
         for name, (slot, result, arguments) in SLOTS.items():
+            if LATER.get(name, API_VERSION) not in versions:
+                continue
             prototype = CFUNCTYPE(_TYPES[result], *(_TYPES[each] for each in arguments.split()))
             function = prototype(table[slot])
             if result == "status":
@@ -93,9 +86,11 @@ class Api:
 
     def _check(self, result: Any, function: object, arguments: object) -> Any:
         """A call returns NULL for success, and else a status of its own to read and release."""
-        if result is None:
-            return None
-        with held(result, self.ReleaseStatus, "OrtStatus") as status:
+        if result is not None:
+            self.fail(result)
+
+    def fail(self, status: int) -> NoReturn:
+        with held(status, self.ReleaseStatus, "OrtStatus"):
             code = self.GetErrorCode(status)
             message = self.GetErrorMessage(status).decode(errors="replace")
         name, error = _ERRORS.get(code, ("ERROR", stock.Fail))

@@ -1,7 +1,6 @@
 """Loading a model into an OrtSession, and reading what it takes and gives."""
 
 import ctypes
-import os
 from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .api import Api, held, result_of
+from .library import native_path
 from .tensors import DTYPES, dimensions
 
 _TENSOR = 1
@@ -44,27 +44,43 @@ class Argument:
     dtype: np.dtype[Any] | None  # None for a type that numpy lacks
 
 
-def create_session(api: Api, env: int, model: str | bytes, options: Options, out: c_void_p) -> None:
+def create_session(
+    api: Api,
+    env: int,
+    model: str | bytes,
+    options: Options,
+    out: c_void_p,
+    native: c_void_p | None = None,
+) -> None:
     """Load a path or a serialised model into `out`, as a session on the Env's thread pool.
 
-    The caller has `out` beforehand, because Ctrl-C arrives just as a long load returns.
+    The caller has `out` beforehand, because Ctrl-C arrives just as a long load returns. To be able
+    to `cancel_load`, it also passes `native`, which gets the OrtSessionOptions, and releases those.
     """
-    created = result_of(api.CreateSessionOptions)
-    with held(created, api.ReleaseSessionOptions, "OrtSessionOptions") as native:
-        api.DisablePerSessionThreads(native)
-        api.SetSessionGraphOptimizationLevel(native, options.graph_optimization_level)
-        api.SetSessionLogSeverityLevel(native, options.log_severity_level)
-        if not options.enable_cpu_mem_arena:
-            api.DisableCpuMemArena(native)
-        if not options.enable_mem_pattern:
-            api.DisableMemPattern(native)
-        for key, value in options.config.items():
-            api.AddSessionConfigEntry(native, key.encode(), value.encode())
-        if isinstance(model, bytes):
-            api.CreateSessionFromArray(env, model, len(model), native, byref(out))
-        else:
-            path = model if os.name == "nt" else os.fsencode(model)
-            api.CreateSession(env, path, native, byref(out))
+    if native is None:
+        own = c_void_p()
+        with held(byref(own), lambda _: api.ReleaseSessionOptions(own), "OrtSessionOptions"):
+            return create_session(api, env, model, options, out, own)
+    api.CreateSessionOptions(byref(native))
+    api.DisablePerSessionThreads(native)
+    api.SetSessionGraphOptimizationLevel(native, options.graph_optimization_level)
+    api.SetSessionLogSeverityLevel(native, options.log_severity_level)
+    if not options.enable_cpu_mem_arena:
+        api.DisableCpuMemArena(native)
+    if not options.enable_mem_pattern:
+        api.DisableMemPattern(native)
+    for key, value in options.config.items():
+        api.AddSessionConfigEntry(native, key.encode(), value.encode())
+    if isinstance(model, bytes):
+        api.CreateSessionFromArray(env, model, len(model), native, byref(out))
+    else:
+        api.CreateSession(env, native_path(model), native, byref(out))
+
+
+def cancel_load(api: Api, native: c_void_p) -> None:
+    """Make a load fail at its next step, if it has begun and the library can do that."""
+    if native and hasattr(api, "SessionOptionsSetLoadCancellationFlag"):
+        api.SessionOptionsSetLoadCancellationFlag(native, True)
 
 
 def arguments(api: Api, session: c_void_p, side: str) -> dict[str, Argument]:

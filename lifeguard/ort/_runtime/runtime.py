@@ -19,12 +19,15 @@ from concurrent.futures import CancelledError
 from ctypes import c_void_p
 from typing import Any, SupportsIndex, TypeVar
 
-from lifeguard import BusyError, Closeable, Handle, Library, ThreadPool
+from lifeguard import BusyError, CallCancelledError, Closeable, Handle, Library, ThreadPool
 
-from .api import Api, bundled_library
+from .._backend.load import Load, empty_frames
+from .api import Api
+from .engine import NativeEngine
 from .env import Env
+from .library import bundled_library
 from .model import Options
-from .session import NativeEngine, RuntimeSession
+from .session import RuntimeSession
 
 T = TypeVar("T")
 
@@ -122,14 +125,19 @@ class Runtime(Closeable):
                 name=name,
                 owner=self._handle if owner is None else owner,
                 needs=[] if owner is None else [self._handle],
+                cancel=NativeEngine.note_interruption,
                 destroy_on=self._destroy_on,
                 warn=False,
             )
+        load = functools.partial(NativeEngine.load, model=source, options=options)
         try:
-            self._call(handle, lambda engine: engine.load(source, options))
+            Load(name, load, engine.cancel_load, handle, self._callers).result()
             handle.lease().release()  # raises if it was closed while it loaded
         except BaseException as error:
-            handle.close(wait=isinstance(error, Exception))  # Ctrl-C does not wait for the load
+            empty_frames(error)
+            del model, source, load  # the error keeps this frame
+            stopped = isinstance(error, CallCancelledError) or not isinstance(error, Exception)
+            handle.close(wait=not stopped)  # a load that was stopped may not have ended
             raise
         return RuntimeSession(handle, engine)
 

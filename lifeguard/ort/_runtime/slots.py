@@ -5,6 +5,9 @@ Written by scripts/derive_ort_slots.py from onnxruntime_c_api.h. Do not edit.
 
 API_VERSION = 17
 
+# name: the version that added it
+LATER = {"SessionOptionsSetLoadCancellationFlag": 22}
+
 # name: (slot, result, arguments)
 SLOTS = {
     "GetErrorCode": (1, "int", "status"),
@@ -59,4 +62,5 @@ SLOTS = {
     "SetGlobalIntraOpNumThreads": (147, "status", "ptr int"),
     "SetGlobalInterOpNumThreads": (148, "status", "ptr int"),
     "GetResizedStringTensorElementBuffer": (252, "status", "ptr size size ptr"),
+    "SessionOptionsSetLoadCancellationFlag": (293, "status", "ptr bool"),
 }

@@ -33,12 +33,12 @@ DTYPES: dict[int, np.dtype[Any]] = {
     15: np.dtype("complex128"),
 }
 ELEMENTS = {dtype: element for element, dtype in DTYPES.items()}
-_NUMBERS = ELEMENTS.keys() - {DTYPES[STRING]}
+NUMERIC = {dtype: element for dtype, element in ELEMENTS.items() if element != STRING}
 
 
 def packed(name: str, array: Array) -> Array:
     """Lay `array` out as C needs it, copying only if it must. Strings become UTF-8 bytes."""
-    if array.dtype in _NUMBERS and array.flags.c_contiguous and array.flags.aligned:
+    if array.dtype in NUMERIC and array.flags.c_contiguous and array.flags.aligned:
         return array
     if array.dtype.kind in "OSTU":
         encoded = [_encode(name, item) for item in array.flat]
@@ -60,19 +60,20 @@ def _encode(name: str, item: object) -> bytes:
     raise TypeError(f"input {name!r} holds a {type(item).__name__}; expected str or bytes")
 
 
-def create_value(api: Api, array: Array, out: c_void_p) -> None:
-    """Store in `out` a tensor of a packed array. Numbers are borrowed: keep `array` meanwhile."""
+def create_value(api: Api, array: Array, out: int) -> None:
+    """Store at `out` a tensor of a packed array. Numbers are borrowed: keep `array` meanwhile."""
     element = ELEMENTS[array.dtype]
     shape = (c_int64 * array.ndim)(*array.shape)
     if element != STRING:
         api.CreateTensorWithDataAsOrtValue(
-            api.cpu, array.ctypes.data, array.nbytes, shape, array.ndim, element, ctypes.byref(out)
+            api.cpu, array.ctypes.data, array.nbytes, shape, array.ndim, element, out
         )
         return
-    api.CreateTensorAsOrtValue(api.allocator, shape, array.ndim, element, ctypes.byref(out))
+    api.CreateTensorAsOrtValue(api.allocator, shape, array.ndim, element, out)
+    value = c_void_p.from_address(out)
     # One at a time, since FillStringTensor would stop each string at its first NUL.
     for index, item in enumerate(array.flat):
-        buffer = result_of(api.GetResizedStringTensorElementBuffer, out, index, len(item))
+        buffer = result_of(api.GetResizedStringTensorElementBuffer, value, index, len(item))
         ctypes.memmove(buffer, item, len(item))
 
 
@@ -83,7 +84,7 @@ def dimensions(api: Api, info: int) -> list[int]:
     return list(shape)
 
 
-def copy_out(api: Api, value: c_void_p) -> Array:
+def copy_out(api: Api, value: int | None) -> Array:
     """Copy a tensor into memory of numpy's, which outlives the session and the library."""
     info = result_of(api.GetTensorTypeAndShape, value)
     try:
