@@ -22,7 +22,7 @@ from typing import Any
 
 from ..._stdlib import ThreadLocal, get_frame, get_ident
 from .._recorder import Origin, recorder
-from .._stack import Author, author
+from .._stack import Author, Stack, author, capture
 from . import imports
 
 # Where the standard library starts what it then keeps for the whole process, or for a whole loop.
@@ -65,6 +65,7 @@ def note() -> Birth:
     """The birth of what is being made now."""
     parent = _birth_of_this_thread()
     origin = recorder.origin() or Origin((), (), None)
+    origin.stack += getattr(_here, "submitted_at", ())
     caller = _caller()
     if caller is _Caller.KEEPER:
         origin.accounts = ()
@@ -184,9 +185,21 @@ def _around_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
         birth, outer = _of_executors.get(executor), getattr(_here, "executors_accounts", None)
         is_imported = birth is None or birth.import_depth > imports.depth()
         _here.executors_accounts = () if birth is None or is_imported else birth.origin.accounts
+        if args and type(executor).__module__ == "concurrent.futures.thread":
+            args = (functools.partial(_work_for, capture(), args[0]), *args[1:])
         try:
             return submit(executor, *args, **kwargs)
         finally:
             _here.executors_accounts = outer
 
     return wrapper
+
+
+def _work_for(stack: Stack, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A worker's stack does not say who gave it the work."""
+    __tracebackhide__ = True
+    _here.submitted_at = stack
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _here.submitted_at = ()

@@ -60,6 +60,7 @@ def _take(warning: warnings.WarningMessage) -> bool:
     if _listeners and (fd := next((fd for fd in fds if fd is not None), None)) is not None:
         with suppress(OSError):
             if (birth := fd_births.birth_of(fd, fd_births.path_of(fd))) is not None:
-                report(fd_names.name_of(fd), birth)
+                name = fd_names.name_of(fd)
+                report("event loop" if "event loop" in str(warning.message)[:20] else name, birth)
     deciding = (each for each in warning_filters() if issubclass(ResourceWarning, each[2]))
     return is_our_filter(next((f for f in deciding if not f[1] or f[1] == _UNCLOSED), None))

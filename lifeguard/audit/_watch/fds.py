@@ -17,7 +17,16 @@ from .options import Options
 
 # Elsewhere, /dev/fd may list only the standard streams.
 _FOLDER = {"linux": "/proc/self/fd", "darwin": "/dev/fd"}.get(sys.platform, "")
-_KEPT_OPEN = ("/dev/urandom", "/dev/random", "/dev/nvidia", "/dev/dri/", "/dev/kfd")
+# What a C library opens for itself and keeps: to be woken by, for randomness, or to reach a GPU.
+_KEPT_OPEN = (
+    "pipe",
+    "eventfd",
+    "/dev/urandom",
+    "/dev/random",
+    "/dev/nvidia",
+    "/dev/dri/",
+    "/dev/kfd",
+)
 _listdir, _fstat = os.listdir, os.fstat  # as they are before a test mocks them
 
 
@@ -58,10 +67,13 @@ class Fds(Census[tuple[object, ...]]):
         try:
             name = fd_names.name_of(fd)
             birth = fd_births.birth_of(fd, fd_births.path_of(fd), since)
-            is_device = name.startswith(_KEPT_OPEN) and not os.get_inheritable(fd)
+            is_kept = birth is None and name.startswith(_KEPT_OPEN) and not os.get_inheritable(fd)
         except OSError:
             return None
-        return Thing(key, name, birth, library=name if birth is None and is_device else None)
+        # Which library it was is not known, and there may be more than one.
+        return (
+            Thing(key, name, birth, library=name, passes=2) if is_kept else Thing(key, name, birth)
+        )
 
     def begin(self) -> None:
         dropped.listen(self._hear_of_drop)

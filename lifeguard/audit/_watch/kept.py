@@ -15,7 +15,7 @@ from .holders import globals_of, held_by
 from .kind import Kind, Suspect, Thing
 
 # For the whole process, so that a leak is seen to repeat from one `no_leaks` block to the next.
-_kept: dict[tuple[str, Hashable], list[Thing]] = {}
+_kept: dict[tuple[str, Hashable], list[list[Thing]]] = {}
 
 
 def first_kept(suspects: list[Suspect]) -> list[Suspect]:
@@ -27,8 +27,10 @@ def first_kept(suspects: list[Suspect]) -> list[Suspect]:
             groups.setdefault((kind, library), []).append(thing)
     first = []
     for (kind, library), things in groups.items():
-        if not any(map(kind.is_present, _kept.get((kind.name, library), ()))):
-            _kept[kind.name, library] = things
+        earlier = _kept.get((kind.name, library), [])
+        earlier = [each for each in earlier if any(map(kind.is_present, each))]
+        if len(earlier) < things[0].passes:
+            _kept[kind.name, library] = [*earlier, things]
             first += [(kind, thing) for thing in things]
     return with_companions(first, suspects)
 

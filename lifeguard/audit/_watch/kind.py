@@ -46,6 +46,7 @@ class Thing:
     birth: Birth | None  # None if no hook saw it made
     detail: str = ""
     library: Hashable = None  # the library that made it, if that may be to keep it for good
+    passes: int = 1  # how many times that library may do so
     is_final: bool = False  # no waiting or collecting can clear it
     origin: Origin = field(init=False)  # who answers for it
 
