@@ -37,8 +37,9 @@ class FixtureAccount(Account):
         return f"{self._code.co_filename}:{self._code.co_firstlineno}" if self._code else ""
 
     @property
-    def is_pytests(self) -> bool:
-        return self._code is not None and author(self._code.co_filename) is Author.RUNNER
+    def is_users(self) -> bool:
+        """Rather than pytest's, or an installed plugin's."""
+        return self._code is None or author(self._code.co_filename) is Author.USER
 
     def is_factory_of(self, stack: Stack) -> bool:
         """Whether a function defined inside the fixture made this, for its teardown to close."""

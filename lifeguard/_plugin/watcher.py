@@ -88,7 +88,7 @@ class Watcher:
     def enter(self, fixture: FixtureAccount) -> Callable[[], object]:
         """A fixture's setup or teardown begins. Returns what to call at its end."""
         watch, was_running, is_wide = self._watch, self._is_running, fixture.scope != "function"
-        if watch is None or (fixture.is_pytests and not is_wide):
+        if watch is None or not (fixture.is_users or is_wide):
             return bool
         earlier = watch.charge(fixture) if is_wide else None
         self._run(True)

@@ -2,10 +2,12 @@ import ctypes
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lifeguard import ThreadPool
+from lifeguard._core.background import OwnThread
 from lifeguard.audit import LeakError, no_leaks
 from tests.audit.leaks import finds, source
 from tests.waiting import LIMIT, in_thread
@@ -98,3 +100,18 @@ def test_a_native_thread_is_a_leak_until_it_is_joined(request):
     with no_leaks(threads=True, allow=["native:*"]):
         begin()
     end()
+
+
+def test_our_own_threads_are_told_by_type_and_not_by_name(start, impatient):
+    finish = threading.Event()
+    with finds("thread lifeguard", threads=True):
+        OwnThread(target=finish.wait, name="idle").start()
+        start("lifeguard")
+    finish.set()
+
+
+def test_an_executors_workers_belong_to_whoever_made_it(impatient):
+    with ThreadPoolExecutor() as shared, finds("thread own_0", threads=True):
+        own = ThreadPoolExecutor(thread_name_prefix="own")
+        assert shared.submit(abs, -1).result() == own.submit(abs, -1).result()
+    own.shutdown()

@@ -63,16 +63,15 @@ class Birth:
 
 def note() -> Birth:
     """The birth of what is being made now."""
-    parent = _birth_of_this_thread()
-    origin = recorder.origin() or Origin((), (), None)
-    origin.stack += getattr(_here, "submitted_at", ())
-    caller = _caller()
-    if caller is _Caller.KEEPER:
-        origin.accounts = ()
+    parent, caller = _birth_of_this_thread(), _caller()
+    origin = None if caller is _Caller.KEEPER else recorder.origin()
+    if origin is None:
+        origin = Origin((), (), None)
     elif (accounts := getattr(_here, "executors_accounts", None)) is not None:
         origin.accounts = accounts
     elif caller is _Caller.THREAD:
         origin.accounts = () if parent is None else parent.origin.accounts
+    origin.stack += getattr(_here, "submitted_at", ())
     return Birth(origin, now(), get_ident(), imports.depth(), parent)
 
 

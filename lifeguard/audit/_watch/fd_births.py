@@ -65,6 +65,8 @@ def _mapping(fd: int, *details: object) -> None:
 
 
 def _made(result: int | tuple[int, ...]) -> None:
+    if result in (0, 1, 2):  # pytest's capture redirects these a dozen times in each test
+        return
     birth = births.note()
     for fd in result if isinstance(result, tuple) else (result,):
         with suppress(OSError, TypeError):

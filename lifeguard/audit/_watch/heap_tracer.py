@@ -15,114 +15,115 @@ from typing import Any, NamedTuple
 
 from .._stack import Author, Stack, author
 
-_READINGS = 300
-_CALLS = 3000
+_READINGS = 100
+_CALLS = 1000
+_LOOP = 3  # steps in a row at one site, after which the rest is taken to be more of the same
 
 
-class Step(NamedTuple):
-    size: int  # negative if memory was freed
+class Site(NamedTuple):
     stack: Stack
     library: CodeType | None  # the function that was called, unless it handed the memory over
 
 
+class Step(NamedTuple):
+    size: int  # negative if memory was freed
+    site: Site
+
+
 class HeapTracer:
-    def __init__(self, in_use: Callable[[], int], smallest: int) -> None:
-        self.steps: list[Step] = []
-        self._in_use, self._smallest = in_use, smallest
+    """Traces one stretch of code on one thread, adding to `steps`."""
+
+    def __init__(
+        self, steps: list[Step], in_use: Callable[[], int], smallest: int, frame: FrameType | None
+    ) -> None:
+        """`frame` is one that has already begun, and whose lines are to be traced too."""
+        self._steps, self._in_use, self._smallest = steps, in_use, smallest
         self._readings, self._calls = _READINGS, _CALLS
         self._level = 0
         self._line: Stack = ()  # the user's line that is running
         self._library: FrameType | None = None  # the call that it made
+        self._rest: Site | None = None  # what to charge for growth once the budget is spent
         self._trace = self._called  # one object, to compare with `sys.gettrace()`
-        self._is_on = self._is_paused = False
-        self._untraced: CodeType | None = None  # the library call in which the budget ran out
+        self._is_over = sys.gettrace() is not None
+        if frame is not None and not self._is_over:
+            frame.f_trace, self._line = self._in_users_code, (_position(frame),)
 
-    def start(self, running: FrameType | None = None) -> None:
-        """Trace this thread's calls from now on, and the lines of a frame that has begun."""
-        self._level = self._in_use()
-        if sys.gettrace() is not None or self._readings <= 0 or self._calls <= 0:
-            return
-        self._is_on = True
-        if running is not None:
-            running.f_trace, self._line = self._in_users_code, (_position(running),)
-        sys.settrace(self._trace)
+    def resume(self, level: int) -> None:
+        self._level = level
+        if not self._is_over and sys.gettrace() is None:
+            sys.settrace(self._trace)
 
-    def _stop(self) -> None:
-        if self._is_on and sys.gettrace() is self._trace:
+    def pause(self, level: int) -> None:
+        if sys.gettrace() is self._trace:
             sys.settrace(None)
-            self._read()
-        elif self._untraced is not None:
-            self.steps.append(Step(self._in_use() - self._level, (), self._untraced))
-        self._is_on = False
+            self._step(level)
+        elif self._rest is not None:
+            self._steps.append(Step(level - self._level, self._rest))
 
-    def pause(self) -> None:
-        self._is_paused = self._is_on
-        self._stop()
-
-    def resume(self) -> None:
-        self._level = self._in_use()
-        if self._is_paused:
-            self._is_paused = False
-            self.start()
-
-    def end(self) -> None:
-        self._stop()
-        self._line, self._library, self._untraced = (), None, None
+    def end(self, level: int) -> None:
+        self.pause(level)
+        self._is_over, self._library = True, None
 
     def _called(self, frame: FrameType, event: str, value: object) -> Any:
         self._calls -= 1
-        if self._calls <= 0:
+        if self._is_over or self._calls <= 0:
             self._give_up()
-        elif author(frame.f_code.co_filename) is Author.USER:
+        elif _is_users(frame):
             return self._in_users_code
-        elif self._library is None and self._line:
-            self._read()
-            self._library, frame.f_trace_lines = frame if self._is_on else None, False
+        elif self._library is None and self._line and self._read():
+            self._library, frame.f_trace_lines = frame, False
             return self._in_library
         return None
 
     def _in_users_code(self, frame: FrameType, event: str, value: object) -> Any:
-        if not self._is_on:
-            return None
-        if event == "line":
-            self._read()
+        if event == "line" and self._read():
             self._line, self._library = (_position(frame),), None
-        elif event == "return":
-            self._read()
+        elif event == "return" and self._read():
             caller = frame.f_back
-            is_users = caller and author(caller.f_code.co_filename) is Author.USER
-            self._line = (_position(caller),) if caller and is_users else ()
+            self._line = (_position(caller),) if caller and _is_users(caller) else ()
         return self._in_users_code
 
     def _in_library(self, frame: FrameType, event: str, value: object) -> Any:
         if event == "return" and frame is self._library:
-            if self._is_on:
-                self._read(value)
+            self._read(value)
             self._library = None
         return self._in_library
 
-    def _give_up(self) -> None:
-        self._is_on = False
-        sys.settrace(None)
-        self._untraced = None if self._library is None else self._library.f_code
-        self._line, self._library = (), None
+    def _read(self, returned: object = None) -> bool:
+        """Charge the growth since the last reading. Returns whether tracing goes on."""
+        if not self._is_over:
+            self._step(self._in_use(), returned)
+            self._readings -= 1
+            if self._readings <= 0:
+                self._give_up()
+        return not self._is_over
 
-    def _read(self, returned: object = None) -> None:
-        level = self._in_use()
+    def _step(self, level: int, returned: object = None) -> None:
         size, self._level = level - self._level, level
-        if abs(size) >= self._smallest and self._line:
-            code = None if self._library is None else self._library.f_code
-            if code is not None and (code.co_name == "__init__" or 2 * size_of(returned) > size):
-                code = None
-            self.steps.append(Step(size, self._stack(), code))
-        self._readings -= 1
-        if self._readings <= 0 and self._is_on:
-            self._give_up()
+        if abs(size) < self._smallest or not self._line:
+            return
+        site = Site(self._line, None)
+        if (library := self._library) is not None:
+            code = library.f_code
+            is_handed_over = code.co_name == "__init__" or 2 * size_of(returned) > size
+            inner = (_position(library),) if author(code.co_filename) is Author.PACKAGE else ()
+            site = Site((*inner, *self._line), None if is_handed_over else code)
+        self._steps.append(Step(size, site))
 
-    def _stack(self) -> Stack:
-        library = self._library
-        is_package = library and author(library.f_code.co_filename) is Author.PACKAGE
-        return (_position(library), *self._line) if library and is_package else self._line
+    def _give_up(self) -> None:
+        sys.settrace(None)
+        if self._is_over:
+            return
+        latest = [step.site for step in self._steps[-_LOOP:] if step.size > 0]
+        if len(latest) == _LOOP and len(set(latest)) == 1:
+            self._rest = latest[0]
+        elif self._library is not None and self._calls <= 0:  # a long call, or what follows it
+            self._rest = Site((), self._library.f_code)
+        self._is_over, self._library = True, None
+
+
+def _is_users(frame: FrameType) -> bool:
+    return author(frame.f_code.co_filename) is Author.USER
 
 
 def _position(frame: FrameType) -> tuple[CodeType, int, str]:

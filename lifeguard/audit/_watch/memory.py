@@ -4,23 +4,23 @@ An account leaks the lesser of two amounts: how much the heap grew while its own
 much larger it is at the verdict. So the test runner's records do not count, nor what is freed late.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..._stdlib import get_ident
 from .._recorder import Account, Origin
 from .._stack import Stack
-from .heap_tracer import HeapTracer, Step, size_of
+from .heap_tracer import HeapTracer, Site, Step, size_of
 from .kind import Kind, Thing, import_psutil, not_here
 from .options import Options
 
 
 @dataclass
 class Ledger:
-    tracer: HeapTracer
+    steps: list[Step] = field(default_factory=list)
     net: int = 0  # the change in the heap while the account was charged
     grown: int = 0  # and while its own code ran
 
@@ -29,7 +29,7 @@ class Growth(NamedTuple):
     account: Account
     size: int
     level: int  # of the heap, with it
-    site: tuple[Stack, CodeType | None] | None
+    site: Site | None
 
 
 class Memory(Kind):
@@ -41,9 +41,9 @@ class Memory(Kind):
             raise not_here(self.name)
         self._heap_info = psutil.heap_info
         self._threshold = options.threshold
-        self._ledgers: dict[Account, Ledger] = {}
+        self._ledgers: defaultdict[Account, Ledger] = defaultdict(Ledger)
         self._level = self._in_use()
-        self._running: Ledger | None = None
+        self._tracer: HeapTracer | None = None  # while the account's own code runs
         self._thread = 0  # the one that is traced
         self._on_trial: list[Account] = []
         self._clean_level = 0  # what the heap would be if those on trial had left nothing
@@ -53,30 +53,26 @@ class Memory(Kind):
         heap = self._heap_info()
         return int(heap.heap_used + heap.mmap_used)
 
-    def _ledger(self, account: Account) -> Ledger:
-        if account not in self._ledgers:
-            self._ledgers[account] = Ledger(HeapTracer(self._in_use, self._threshold // 64))
-        return self._ledgers[account]
-
     def look(self, account: Account | None) -> None:
         before, self._level = self._level, self._in_use()
         if account is not None:
-            ledger = self._ledger(account)
+            ledger = self._ledgers[account]
             ledger.net += self._level - before
-            if self._running is not None:
+            if self._tracer is not None:
                 ledger.grown += self._level - before
 
     def run(self, account: Account | None, frame: FrameType | None = None) -> None:
-        if self._running is not None and self._thread == get_ident():
-            self._running.tracer.end()
-        self._running = None if account is None else self._ledger(account)
-        if self._running is not None:
-            self._thread = get_ident()
-            self._running.tracer.start(frame)
+        if self._tracer is not None:
+            self._tracer.end(self._level)
+        self._tracer, self._thread = None, get_ident()
+        if account is not None:
+            steps = self._ledgers[account].steps
+            self._tracer = HeapTracer(steps, self._in_use, self._threshold // 64, frame)
+            self._tracer.resume(self._level)
 
     def importing(self, has_begun: bool) -> None:
-        if self._running is not None and self._thread == get_ident():
-            (self._running.tracer.pause if has_begun else self._running.tracer.resume)()
+        if self._tracer is not None and self._thread == get_ident():
+            (self._tracer.pause if has_begun else self._tracer.resume)(self._in_use())
 
     def begin_judging(self, accounts: Sequence[Account], excused: int) -> None:
         self._on_trial = [account for account in accounts if account in self._ledgers]
@@ -102,13 +98,13 @@ class Memory(Kind):
         """One thing for each place that kept more than the threshold, and one for the rest."""
         ledger = self._ledgers[account]
         left = min(left, ledger.grown)
-        sites = _kept(ledger.tracer.steps).most_common()
+        sites = _kept(ledger.steps).most_common()
         while sites and (size := min(left, sites[0][1])) > self._threshold:
             stack, library = site = sites.pop(0)[0]
             yield self._thing(Growth(account, size, self._level, site), stack, library)
             left -= size
         if left > self._threshold:
-            stack = sites[0][0][0] if sites and 2 * sites[0][1] > left else ()
+            stack = sites[0][0].stack if sites and 2 * sites[0][1] > left else ()
             yield self._thing(Growth(account, left, self._level, None), stack, None)
 
     def _thing(self, growth: Growth, stack: Stack, library: CodeType | None) -> Thing:
@@ -125,14 +121,14 @@ class Memory(Kind):
         self._clean_level += growth.size
         ledger.grown -= growth.size
         if growth.site is not None:
-            ledger.tracer.steps[:] = [s for s in ledger.tracer.steps if s[1:] != growth.site]
+            ledger.steps[:] = [s for s in ledger.steps if s.site != growth.site]
 
     def transfer(self, thing: Thing, giver: Account, taker: Account) -> None:
         self.forget(thing)
-        ledger = self._ledger(taker)
+        ledger = self._ledgers[taker]
         ledger.net += thing.key.size
         ledger.grown += thing.key.size
-        ledger.tracer.steps.append(Step(thing.key.size, thing.origin.stack, None))
+        ledger.steps.append(Step(thing.key.size, Site(thing.origin.stack, None)))
         if taker in self._on_trial:
             self._clean_level -= thing.key.size
 
@@ -147,7 +143,7 @@ class Memory(Kind):
         self.run(None)
 
 
-def _kept(steps: list[Step]) -> Counter[tuple[Stack, CodeType | None]]:
+def _kept(steps: list[Step]) -> Counter[Site]:
     """The growth at each place, with each free taken from the step that is nearest in size."""
     sizes: list[int] = []
     for step in steps:
@@ -158,7 +154,7 @@ def _kept(steps: list[Step]) -> Counter[tuple[Stack, CodeType | None]]:
             taken = min(freed, sizes[-index])
             sizes[-index] -= taken
             freed -= taken
-    kept: Counter[tuple[Stack, CodeType | None]] = Counter()
+    kept: Counter[Site] = Counter()
     for step, size in zip(steps, sizes, strict=True):
-        kept[step.stack, step.library] += size
+        kept[step.site] += size
     return kept

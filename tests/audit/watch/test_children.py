@@ -1,0 +1,60 @@
+import multiprocessing
+import os
+import subprocess
+
+import pytest
+
+from lifeguard.audit import no_leaks
+from lifeguard.audit._watch import native_threads
+from tests.audit.watch.blocks import leaks_of, told
+from tests.children import run_clean
+
+
+@pytest.mark.parametrize("has_proc", [True, False], ids=["proc", "psutil"])
+def test_running_and_unreaped(later, impatient, monkeypatch, has_proc):
+    monkeypatch.setattr(native_threads, "can_list", lambda: has_proc)
+    with leaks_of("children") as leaks:
+        subprocess.run(["true"], check=True)
+        running = subprocess.Popen(["cat", "-"], stdin=subprocess.PIPE)
+        later(running.communicate)
+        ended = subprocess.Popen(["true", "a b"])
+        later(ended.wait)
+        os.waitid(os.P_PID, ended.pid, os.WEXITED | os.WNOWAIT)
+    assert told(leaks) == [
+        ("cat -", 'running = subprocess.Popen(["cat", "-"], stdin=subprocess.PIPE)'),
+        ("true 'a b'", 'ended = subprocess.Popen(["true", "a b"])'),
+    ]
+    assert [leak.detail for leak in leaks] == ["still running", "ended but not reaped"]
+
+
+def test_looking_reaps_nothing(impatient):
+    with no_leaks(watch=["children"], allow=["sh *"]):
+        child = subprocess.Popen(["sh", "-c", "exit 3"])
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+    assert child.wait() == 3
+
+
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_multiprocessings_helpers_are_kept_and_its_processes_are_not(method):
+    code = """
+    import multiprocessing, signal, sys
+    from concurrent.futures import ProcessPoolExecutor
+    from lifeguard.audit import LeakError, no_leaks, _verdict
+
+    context = multiprocessing.get_context(sys.argv[1])
+    shared = ProcessPoolExecutor(1, context)
+    with no_leaks(watch=["all"]):
+        with ProcessPoolExecutor(1, context) as pool:
+            assert pool.submit(abs, -1).result() == 1
+        lock, value = context.Lock(), context.Value("i")
+        assert shared.submit(abs, -1).result() == 1
+    shared.shutdown()
+    _verdict.GRACE = 0.01
+    try:
+        with no_leaks(watch=["children"]):
+            context.Process(target=signal.pause, name="worker", daemon=True).start()
+    except LeakError as error:
+        print(*[(leak.name, leak.where.function) for leak in error.leaks])
+    """
+    lines = run_clean(code, method, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    assert lines == ["('multiprocessing:worker', '<module>')"]

@@ -1,0 +1,103 @@
+"""What libraries start once and keep, against what they leak again and again."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.children import run_clean
+from tests.ort import models
+
+HEAD = """
+import ctypes, sys
+from lifeguard.audit import LeakError, _verdict, no_leaks
+
+def audit(*calls):
+    for call in calls:
+        try:
+            with no_leaks(watch=["all"]):
+                call()
+            print("clean")
+        except LeakError as error:
+            print(*(f"{leak.kind} {leak.detail}".strip() for leak in error.leaks))
+"""
+PACKAGE = """
+import ctypes, os, threading
+
+monitor = None
+monitors = []
+
+def _start():
+    thread = threading.Thread(target=threading.Event().wait, daemon=True)
+    thread.start()
+    return thread
+
+def monitored():
+    global monitor
+    if monitor is None:
+        monitor = _start(), os.pipe()
+
+def leaky(): monitors.append(_start())
+def handed_over(): return _start()
+def grow(): ctypes.CDLL(None).malloc(4_000_000)
+"""
+
+
+@pytest.fixture
+def site(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    return tmp_path / "site-packages"
+
+
+def test_an_installed_packages_global(site):
+    (site / "package.py").write_text(PACKAGE)
+    code = """
+sys.path.append(sys.argv[1])
+import package
+_verdict.GRACE = 0.01
+audit(*[package.monitored] * 2, *[package.leaky] * 2, package.handed_over)
+audit(*[lambda: package.grow()] * 2)
+"""
+    expected = ["clean", "clean", "clean", "thread", "thread", "clean", "memory 4.0 MB"]
+    assert run_clean(HEAD + code, site) == expected
+
+
+@pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
+def test_a_native_librarys_threads(site):
+    source = Path(__file__).with_name("pools.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", site / "pool.so", source], check=True)
+    shutil.copy(site / "pool.so", site.parent / "own.so")
+    code = """
+installed, own = map(ctypes.CDLL, sys.argv[1:])
+audit(installed.use_pool, installed.use_pool, installed.start_thread, own.start_thread)
+"""
+    lines = run_clean(HEAD + code, site / "pool.so", site.parent / "own.so")
+    assert lines == ["clean", "clean", "thread in pool.so", "thread in own.so"]
+
+
+def test_first_imports_and_real_libraries(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(models.tiny())
+    code = """
+def multiply():
+    import numpy as np
+    np.ones((400, 400)) @ np.ones((400, 400))
+
+def fork_then_multiply():  # OpenBLAS stops its pool at a fork, and starts it again when needed
+    import os, warnings
+    warnings.simplefilter("ignore", DeprecationWarning)
+    os.waitpid(os.fork() or os._exit(0), 0)
+    multiply()
+
+def infer():
+    import numpy as np, onnxruntime
+    onnxruntime.InferenceSession(sys.argv[1]).run(None, {"x": np.ones((1, 4), np.float32)})
+
+def standard():
+    import asyncio, locale, socket, ssl, uuid
+    asyncio.run(asyncio.to_thread(socket.getaddrinfo, "127.0.0.1", 80))
+    ssl.create_default_context(), uuid.uuid4(), locale.setlocale(locale.LC_ALL, "C.UTF-8")
+
+audit(multiply, fork_then_multiply, fork_then_multiply, infer, standard)
+"""
+    assert run_clean(HEAD + code, tmp_path / "model.onnx") == ["clean"] * 5
