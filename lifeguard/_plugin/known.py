@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 
 import pytest
 
+from _lifeguard_pytest import setting
+
 from ..audit._entry import Entry
 from ..audit._formats import writable
 from ..audit._stack import users_line
 from ..audit._text import printable
 from ..audit._watch.options import ENTRY_KINDS
-from . import baseline, setting
+from . import baseline
 from .baseline import Leak
 from .watcher import watched
 

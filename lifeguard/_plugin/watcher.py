@@ -14,6 +14,8 @@ from typing import Any
 
 import pytest
 
+from _lifeguard_pytest import setting
+
 from ..audit._entry import Entry
 from ..audit._recorder import Account
 from ..audit._stack import Author, author
@@ -22,7 +24,6 @@ from ..audit._watch import options
 from ..audit._watch.holders import held_by
 from ..audit._watch.kind import CannotWatch, Kind, Thing
 from ..audit._watch.watch import Watch
-from . import setting
 from .accounts import FixtureAccount
 
 

@@ -176,3 +176,48 @@ def test_ort_audits_stock_sessions():
     write("script.py", "import onnxruntime\nsession = onnxruntime.InferenceSession('model.onnx')")
     assert lifeguard_run("script.py").stderr == CLEAN
     assert "- open: 'model.onnx'\n  at script.py:2" in lifeguard_run("--ort", "script.py").stderr
+
+
+WATCHED = """
+import atexit, ctypes, os, threading
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+from clients import Client
+
+log = open("log", "w")
+atexit.register(log.close)
+threading.Timer(0.01, int).start()
+pool = ThreadPoolExecutor()
+pool.submit(int)
+
+client = Client()
+fd = os.open(os.devnull, os.O_RDONLY)
+ctypes.CDLL(None).malloc(5_000_000)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has every kind")
+def test_watching_a_program_that_knows_nothing_of_lifeguard():
+    write("app/script.py", WATCHED)
+    write("app/clients.py", "class Client:\n    def close(self): pass")
+    options = ["--strict", "--watch", "all", "--track", "clients.Client", "--report", "leaks.json"]
+    assert lifeguard_run(*options, "app/script.py").returncode == 1
+    leaks = json.loads(Path("leaks.json").read_text())["leaks"]
+    assert [(leak["kind"], leak["where"]["line"]) for leak in leaks] == [
+        ("fd", 14),
+        ("memory", 15),
+        ("instance", 13),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--watch=files", "cannot watch 'files'"),
+        ("--track=os.Nothing", "cannot track 'os.Nothing'"),
+    ],
+)
+def test_a_bad_watch_stops_the_run(option, message):
+    write("script.py", "print('ran')")
+    result = lifeguard_run(option, "script.py")
+    assert (result.returncode, result.stdout, message in result.stderr) == (2, "", True)

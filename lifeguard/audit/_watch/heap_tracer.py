@@ -8,6 +8,7 @@ Tracing is slow, so it stops after a budget of events. It gives way to a debugge
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from types import CodeType, FrameType
@@ -22,12 +23,19 @@ _LOOP = 3  # steps in a row at one site, after which the rest is taken to be mor
 
 class Site(NamedTuple):
     stack: Stack
-    library: CodeType | None  # the function that was called, unless it handed the memory over
+    library: CodeType | None  # the function that the user's line called
 
 
 class Step(NamedTuple):
     size: int  # negative if memory was freed
-    site: Site
+    at: Site
+    holder: Callable[[], object] | None = None  # a weak reference to what the call made
+
+    @property
+    def site(self) -> Site:
+        """Memory is the caller's while the object that it got is alive."""
+        is_handed_over = self.holder is not None and self.holder() is not None
+        return Site(self.at.stack, None) if is_handed_over else self.at
 
 
 class HeapTracer:
@@ -102,13 +110,15 @@ class HeapTracer:
         size, self._level = level - self._level, level
         if abs(size) < self._smallest or not self._line:
             return
-        site = Site(self._line, None)
-        if (library := self._library) is not None:
-            code = library.f_code
-            is_handed_over = code.co_name == "__init__" or 2 * size_of(returned) > size
-            inner = (_position(library),) if author(code.co_filename) is Author.PACKAGE else ()
-            site = Site((*inner, *self._line), None if is_handed_over else code)
-        self._steps.append(Step(size, site))
+        if (library := self._library) is None:
+            self._steps.append(Step(size, Site(self._line, None)))
+            return
+        code = library.f_code
+        inner = (_position(library),) if author(code.co_filename) is Author.PACKAGE else ()
+        made = returned if 2 * size_of(returned) > size else None
+        if code.co_name == "__init__" and code.co_argcount:
+            made = library.f_locals.get(code.co_varnames[0])
+        self._steps.append(Step(size, Site((*inner, *self._line), code), _reference(made)))
 
     def _give_up(self) -> None:
         sys.settrace(None)
@@ -120,6 +130,13 @@ class HeapTracer:
         elif self._library is not None and self._calls <= 0:  # a long call, or what follows it
             self._rest = Site((), self._library.f_code)
         self._is_over, self._library = True, None
+
+
+def _reference(value: object) -> Callable[[], object] | None:
+    try:
+        return None if value is None else weakref.ref(value)
+    except TypeError:  # there is no telling when it goes
+        return lambda: True
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -52,18 +52,21 @@ def with_companions(chosen: list[Suspect], suspects: list[Suspect]) -> list[Susp
 
 def _call(stack: Stack) -> Stack:
     """The stack from the user's line outwards."""
+    return stack[_users_frame(stack) :] or stack
+
+
+def _users_frame(stack: Stack) -> int:
     users = (i for i, (code, _, _) in enumerate(stack) if author(code.co_filename) is Author.USER)
-    return stack[next(users, 0) :]
+    return next(users, len(stack))
 
 
 def _holder(kind: Kind, thing: Thing, held: dict[str, list[object]]) -> Hashable:
-    """The function that made it, if an installed module on the way there holds it."""
-    for code, _, name in thing.origin.stack:
-        if author(code.co_filename) is not Author.PACKAGE:
-            break
+    """The installed function that the user called, if a module on the way from it holds this."""
+    frames = thing.origin.stack[: _users_frame(thing.origin.stack)]
+    for _, _, name in frames:
         if name not in held:
             module = sys.modules.get(name)
             held[name] = [] if module is None else list(held_by(globals_of(module)))
         if any(kind.stands_for(value, thing) for value in held[name]):
-            return thing.origin.stack[0][0]
+            return frames[-1][0]
     return None

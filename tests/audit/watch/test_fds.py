@@ -1,3 +1,5 @@
+# ruff: noqa: SIM115  (files are left open on purpose)
+
 import asyncio
 import os
 import socket
@@ -52,7 +54,7 @@ def test_a_socket_is_named_by_its_addresses(later):
     with socket.create_server(("127.0.0.1", 0)) as server, leaks_of("fds") as leaks:
         client = socket.create_connection(server.getsockname())
         later(client.close)
-    ends = [f"127.0.0.1:{end[1]}" for end in (client.getsockname(), client.getpeername())]
+        ends = [f"127.0.0.1:{end[1]}" for end in (client.getsockname(), client.getpeername())]
     line = "client = socket.create_connection(server.getsockname())"
     assert told(leaks) == [(f"tcp socket {ends[0]} -> {ends[1]}", line)]
 
@@ -74,7 +76,7 @@ def test_what_c_code_opened_is_found_and_not_given_anothers_line(path, later, fl
 
 
 def test_a_file_reopened_under_the_same_number_is_new(path, later):
-    first = open(path)  # noqa: SIM115
+    first = open(path)
     with leaks_of("fds") as leaks:
         first.close()
         later(open(path).close)
@@ -86,9 +88,9 @@ def test_dropping_is_found_whatever_the_warning_filters(path, action):
     warnings.simplefilter(action)
     filters = list(warnings.filters)
     with leaks_of("fds") as leaks:
-        open(path).read()  # noqa: SIM115
+        open(path).read()
         socket.socket()
-        cycle = [open(path, "rb")]  # noqa: SIM115
+        cycle = [open(path, "rb")]
         cycle.append(cycle)
         del cycle
         asyncio.new_event_loop()
@@ -100,7 +102,7 @@ def test_dropping_is_found_whatever_the_warning_filters(path, action):
 
 def test_code_that_expects_the_warning_gets_it(path):
     with no_leaks(watch=["fds"]), pytest.warns(ResourceWarning, match="unclosed file"):
-        open(path)  # noqa: SIM115
+        open(path)
 
 
 @pytest.mark.parametrize("in_memory", [False, True])
@@ -126,7 +128,7 @@ def test_a_connections_own_class_is_kept():
     assert type(connection) is Own
 
 
-def test_work_on_an_executor_has_the_line_that_submitted_it(path, later):
+def test_work_on_an_executor_has_the_line_that_submitted_it(path, later, impatient):
     with ThreadPoolExecutor() as pool, leaks_of("fds") as leaks:
         later(pool.submit(open, path).result().close)
     assert told(leaks) == [(path, "later(pool.submit(open, path).result().close)")]

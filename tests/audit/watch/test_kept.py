@@ -66,7 +66,9 @@ audit(*[lambda: package.grow()] * 2)
 @pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
 def test_a_native_librarys_threads(site):
     source = Path(__file__).with_name("pools.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", site / "pool.so", source], check=True)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-pthread", "-o", site / "pool.so", source], check=True
+    )
     shutil.copy(site / "pool.so", site.parent / "own.so")
     code = """
 installed, own = map(ctypes.CDLL, sys.argv[1:])
