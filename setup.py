@@ -1,5 +1,13 @@
 """Builds the C gate. Without a compiler the install goes on, and the Python twin is used."""
 
+from glob import glob
+
 from setuptools import Extension, setup
 
-setup(ext_modules=[Extension("lifeguard._gate._c", ["lifeguard/_gate/_c.c"], optional=True)])
+gate = Extension(
+    "lifeguard._gate._c",
+    sorted(glob("lifeguard/_gate/c/*.c")),
+    depends=["lifeguard/_gate/c/gate.h"],
+    optional=True,
+)
+setup(ext_modules=[gate])

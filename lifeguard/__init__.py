@@ -5,13 +5,12 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
-from . import _calls, _wrapping
-from ._calls import *  # noqa: F403
+from ._calls import Deadline, acall, call, deadline, submit
+from ._core.awaitables import ashutdown
 from ._core.exit import exiting, set_exit_timeout
 from ._core.guarded import guarded
-from ._core.handle import Closeable, Handle, HasHandle, Scope
-from ._core.lock import Lock
-from ._core.shutdown import ShutdownReport, ashutdown, shutdown
+from ._core.lock import Limit, Lock
+from ._core.shutdown import ShutdownReport, shutdown
 from ._core.signals import close_on_signals
 from ._errors import (
     BusyError,
@@ -23,11 +22,13 @@ from ._errors import (
     LifeguardError,
 )
 from ._gate import ACCELERATED, Lease
+from ._handle import Closeable, Handle, HasHandle, Scope
+from ._kinds.adopt import adopt
 from ._kinds.library import Library
 from ._kinds.pool import ThreadPool
+from ._kinds.proxy import proxy
 from ._kinds.slot import Slot
 from ._kinds.status import StatusKind
-from ._wrapping import *  # noqa: F403
 
 __all__ = [
     "ACCELERATED",
@@ -35,6 +36,7 @@ __all__ = [
     "CallCancelledError",
     "Closeable",
     "ClosedError",
+    "Deadline",
     "DeadlineError",
     "DestroyError",
     "ForkedError",
@@ -43,21 +45,26 @@ __all__ = [
     "Lease",
     "Library",
     "LifeguardError",
+    "Limit",
     "Lock",
     "Scope",
     "ShutdownReport",
     "Slot",
     "StatusKind",
     "ThreadPool",
+    "acall",
+    "adopt",
     "ashutdown",
+    "call",
     "close_on_signals",
+    "deadline",
     "exiting",
     "guarded",
+    "proxy",
     "set_exit_timeout",
     "shutdown",
+    "submit",
 ]
-__all__ += _calls.__all__
-__all__ += _wrapping.__all__
 
 if _typing.TYPE_CHECKING:
     from . import audit as audit

@@ -42,6 +42,17 @@ CtypesPointer: type[Any] = ctypes._Pointer
 CtypesFunction: type[Any] = ctypes._CFuncPtr  # type: ignore[attr-defined]
 
 
+def reentrant_mutex() -> tuple[Any, Callable[[], bool]]:
+    """A real RLock, and a function that tells whether this thread holds it."""
+    mutex = RLock()
+    return mutex, mutex._is_owned
+
+
+def keep_forever(obj: object) -> None:
+    """Add a reference that outlasts the interpreter's finalization."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))
+
+
 def threads_are_greenlets() -> bool:
     return _thread.start_new_thread is not start_new_thread
 

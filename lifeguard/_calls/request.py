@@ -194,7 +194,7 @@ class Deadline:
         covered = self._covered
         covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
         if (reason := self._reason()) is not None:
-            raise stop_error(reason, f"the run of {lease._name!r}")
+            raise stop_error(reason, f"the run of {lease._node.name!r}")
 
     def _subscribe(self, wake: Callable[[], object]) -> None:
         self._waiters[wake] = None

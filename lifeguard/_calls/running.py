@@ -20,12 +20,12 @@ from contextvars import Context
 from time import monotonic
 from typing import Any
 
-from .._core.handle import Handle
 from .._core.log import log
 from .._core.options import wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
+from .._handle import Handle
 from .._stdlib import RLock
 from .request import Deadline, Reason, stop_error
 from .target import KINDS, handle_of
@@ -133,8 +133,8 @@ class Call(Deadline):
         return stop_error(reason, self._describe(), detail)
 
     def _describe(self) -> str:
-        target = self._target
-        name = target.name if isinstance(target, Handle) else getattr(self._lease, "_name", None)
+        target, lease = self._target, self._lease
+        name = target.name if isinstance(target, Handle) else lease and lease._node.name
         return "the run" if name is None else f"the run of {name!r}"
 
     def _on_cancel(self) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
-from .._core.handle import Handle, find_handle
+from .._core.node import find_handle
 from .._core.options import wrong_type
 from .._gate import Lease
+from .._handle import Handle
 from .._kinds.slot import Slot
 
 Target: TypeAlias = Handle[Any] | Slot[Any] | Lease[Any]
@@ -17,7 +18,7 @@ def handle_of(target: object) -> Handle[Any]:
     if (handle := find_handle(target)) is None:
         expected = "a handle, an object with one as .handle, a Slot or a Lease"
         raise wrong_type("target", expected, target)
-    return handle
+    return handle  # type: ignore[no-any-return]
 
 
 def hand_off(target: Target, on_cancel: Callable[[], object]) -> Lease[Any]:
@@ -27,14 +28,9 @@ def hand_off(target: Target, on_cancel: Callable[[], object]) -> Lease[Any]:
 
 def hold(target: Target) -> Lease[Any]:
     """Take a lease that this thread holds, without waiting for a Lock or Limit."""
-    if isinstance(target, Lease):
-        return target.branch()
-    handed = target.lease(handoff=True)
-    try:
-        return handed.branch()
-    finally:
-        handed.release()
+    return target.branch() if isinstance(target, Lease) else target._hold()
 
 
 def resource_of(target: Target, lease: Lease[Any]) -> Hashable:
-    return getattr(lease, "_resource", id(target))
+    serial: int = lease._node.resource.serial
+    return serial

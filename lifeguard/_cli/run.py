@@ -115,7 +115,6 @@ def _audit(args: argparse.Namespace) -> int:
     # Hooks run newest first: this one after the program's, and before the one that closes all.
     atexit.register(conclude)
     recorder.ambient = account
-    recorder.start()
     if watch is not None:
         watch.begin(account)
         watch.run(True)

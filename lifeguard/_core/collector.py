@@ -1,102 +1,129 @@
 """Work that starts because a handle or a lease was dropped.
 
-The collector calls weak reference callbacks before finalizers. Acting in the callback would destroy
-a resource under the `finally` block of a generator in the same garbage, so the work waits for the
-end of the pass.
+Such work interrupts its thread at an arbitrary line, so it must not block. And during a collector
+pass it must wait for the end of the pass: finalizers are still to run, and the `finally` block of a
+generator in the same garbage has to see a live resource.
 
-That takes `gc.callbacks`, but a Python function there would swallow any Ctrl-C that arrives during
-any pass of the program. So both callbacks are `setattr`, which is C. They are called with the phase
-("start" or "stop") and a dict that is new each time.
+Knowing of a pass takes `gc.callbacks`, but a Python function there would swallow any Ctrl-C that
+arrives during any pass of the program. So the callbacks are `setattr`, which is C. They are called
+with the phase ("start" or "stop") and a dict that is new each time.
 """
 
 import ctypes
 import gc
+import os
 import sys
-import threading
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-from .atomic import always
-from .state import here
+from .._gate import gate
+from .._stdlib import ThreadLocal, get_frame
+from .process import in_forked_child
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Resume(partial[None]):
+    """A waiter that goes on to run destructors, unlike one that only wakes a sleeper."""
 
 
 class _Latest:
-    """The dict of the latest phase on any thread: both names are the same slot."""
+    """The dict of the latest phase: both names are the same slot."""
 
     __slots__ = ("start",)
     start: object
 
 
-class _Mine(threading.local):
+class _Mine(ThreadLocal):  # type: ignore[misc, valid-type]
     """The dicts of this thread's latest start and stop."""
 
     start: object = None
     stop: object = None
 
 
-class _PutOff:
-    """A chore in a list stored as `_mine.stop`, which the end of the pass replaces."""
+class _Deferred:
+    """Work in a list stored as `_mine.stop`, which the end of the pass replaces."""
 
-    def __init__(self, chore: Callable[[], object]) -> None:
-        self._chore = chore
+    def __init__(self, function: Callable[[Any], object], argument: object) -> None:
+        self._work = function, argument
 
     def __del__(self) -> None:
-        _collect(self._chore)
+        as_collector(*self._work)
 
 
+# `_anyones` is asked first: touching a thread's locals while they are being cleared leaks them.
 _Latest.stop = vars(_Latest)["start"]  # type: ignore[attr-defined]
-_latest, _mine = _Latest(), _Mine()
+_latest, _anyones, _mine = _Latest(), SimpleNamespace(start=None), _Mine()
 _latest.start = object()
-gc.callbacks.extend([partial(setattr, _latest), partial(setattr, _mine)])
+gc.callbacks.extend(partial(setattr, each) for each in (_latest, _anyones, _mine))
+
+# For each thread or greenlet that is doing such work, what it has still to do.
+_queues: dict[object, list[tuple[Callable[[Any], object], object]]] = {}
+in_forked_child(_queues.clear)
 
 
 def in_collector() -> bool:
-    """Whether this thread may have been interrupted at an arbitrary line, and must not block."""
-    return here.collecting or _mine.start is _latest.start
+    """Whether the caller may have interrupted an arbitrary line, and so must not block."""
+    if _anyones.start is _latest.start and _mine.start is _latest.start:
+        return True
+    return bool(_queues) and gate.current_holder()[:2] in _queues
 
 
-def as_collector(function: Callable[..., object], *args: Any) -> None:
-    """Call a function now or, during a collector pass on this thread, when that pass ends."""
-    chore = partial(function, *args)
-    if _mine.start is not _latest.start:
-        _collect(chore)
-    elif isinstance(_mine.stop, list):
-        _mine.stop.append(_PutOff(chore))
-    else:
-        _mine.stop = [_PutOff(chore)]
-
-
-def _collect(chore: Callable[[], object]) -> None:
+def as_collector(function: Callable[[Any], object], argument: object) -> None:
+    """Call a function now; or after the pass, or the other such work, that the caller is in."""
+    if _anyones.start is _latest.start and _mine.start is _latest.start:
+        if not isinstance(_mine.stop, list):
+            _mine.stop = []
+        _mine.stop.append(_Deferred(function, argument))
+        return
     # One destructor can drop the next handle of a long chain, so these queue up and do not nest.
-    here.drops.append(chore)
-    if not here.collecting:
-        always(partial(keeping_errno, _work_off_drops), _stop_collecting)
-
-
-def _work_off_drops() -> None:
-    failure = None
-    while here.drops:
-        here.collecting = True
-        try:
-            here.drops.pop()()
-        except BaseException as error:
-            failure = failure or error
-        here.collecting = False
+    me = gate.current_holder()[:2]
+    if me in _queues:
+        _queues[me].append((function, argument))
+        return
+    queue, failure = [(function, argument)], None
+    errno = save_errno() if users_level(1) else None  # with no caller, a thread may be ending
+    try:
+        while queue:
+            _queues[me] = queue
+            function, argument = queue.pop()
+            try:
+                function(argument)
+            except BaseException as error:
+                failure = failure or error
+            _queues.pop(me, None)
+    except BaseException:
+        _queues.pop(me, None)
+        raise
+    finally:
+        if errno is not None:
+            restore_errno(errno)
     if failure is not None:
         raise failure
 
 
-def _stop_collecting() -> None:
-    here.collecting = False
+def users_level(skip: int) -> int:
+    """The `stacklevel` at which the caller's warning points outside lifeguard, or 0 if none does.
 
-
-def keeping_errno(chore: Callable[[], object]) -> None:
-    """Run a chore that may have come between a foreign call and the check of its errno."""
-    holders = [ctypes, *filter(None, [sys.modules.get("_cffi_backend")])]
-    saved = [holder.get_errno() for holder in holders]
+    The first `skip` levels are known to be ours.
+    """
     try:
-        chore()
-    finally:
-        for holder, errno in zip(holders, saved, strict=True):
-            holder.set_errno(errno)
+        while get_frame(skip := skip + 1).f_code.co_filename.startswith(_PACKAGE):
+            pass
+    except ValueError:
+        return 0
+    return skip
+
+
+def save_errno() -> tuple[int, int | None]:
+    """For work that may have come between a foreign call and the check of its errno."""
+    cffi = sys.modules.get("_cffi_backend")
+    return ctypes.get_errno(), None if cffi is None else cffi.get_errno()
+
+
+def restore_errno(saved: tuple[int, int | None]) -> None:
+    ctypes.set_errno(saved[0])
+    if saved[1] is not None:
+        sys.modules["_cffi_backend"].set_errno(saved[1])

@@ -11,20 +11,21 @@ themselves, and would hang on a thread that waits for the main one.
 """
 
 import atexit
-import os
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
+from .._gate import gate
+from .._gate.terms import ABANDONED
+from .._stdlib import after_joining_threads, multiprocessing_start_method
 from . import log
-from .node import PROCESS, Fate, Node, all_nodes, kept
+from .node import Node
 from .options import seconds as checked_timeout
-from .shutdown import abandon, abandoned, sweep_everything
-from .state import forever, here, process
-from .sweep import Sweep
+from .process import in_forked_child, process
+from .shutdown import Shutdown
+from .waiting import is_leased_by, stands_still
 
 _timeout = 5.0
 
@@ -51,15 +52,15 @@ def run_exit() -> None:
     if process.exiting is not None:
         return
     try:
-        process.exiting = here.thread
-        _unpin_last_traceback()
+        process.exiting = gate.current_holder()
+        _free_last_traceback()
         deadline = time.monotonic() + _timeout
         left = _sweep(deadline)
         # Another thread may have been destroying a handle that it made too late. From here on such
         # a handle is leaked, so a second pass is the last that anyone needs.
         process.halted = True
         left += _sweep(deadline)
-        names = [repr(node.name) for node in dict.fromkeys(left) if node.fate is Fate.ABANDONED]
+        names = [repr(node.name) for node in dict.fromkeys(left) if node.skip == ABANDONED]
         if names and sys.stderr is not None:
             with suppress(OSError, ValueError):
                 print(
@@ -68,27 +69,27 @@ def run_exit() -> None:
                 )
     finally:
         process.halted = True
-        abandon(all_nodes())
-        forever.append(kept)
+        for node in gate.nodes():
+            gate.abandon(node)
         log.flush()
         while afterwards:
             afterwards.pop()()
 
 
 def _sweep(deadline: float) -> list[Node]:
-    sweep = Sweep([], deadline)
-    sweep_everything(sweep, PROCESS.children())
-    left = abandoned(sweep)
-    abandon(left)
-    sweep.log_errors()
-    if sweep.interrupt is not None:
-        log.log("a destructor was interrupted", sweep.interrupt)
+    shutdown = Shutdown("the exit", deadline)
+    left = shutdown.run()
+    for node in left:
+        gate.abandon(node)
+    shutdown.sweep.log_errors()
+    if shutdown.sweep.interrupt is not None:
+        log.log("a destructor was interrupted", shutdown.sweep.interrupt)
     return left
 
 
-def _unpin_last_traceback() -> None:
+def _free_last_traceback() -> None:
     """Free a lease that Ctrl-C left in a dead frame, as it can in the Python twin."""
-    if any(mine for node in all_nodes() if node.busy for _, _, mine, _, _ in node.holders()):
+    if is_leased_by(stands_still, [node for node in gate.nodes() if node.busy]):
         error, seen = getattr(sys, "last_value", None), set()
         while error is not None and id(error) not in seen:
             seen.add(id(error))
@@ -97,32 +98,16 @@ def _unpin_last_traceback() -> None:
 
 
 def _skips_atexit() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    parent_process = getattr(multiprocessing, "parent_process", None)
-    if multiprocessing is None or parent_process is None or parent_process() is None:
-        return False
-    method = getattr(multiprocessing.current_process(), "_start_method", None)
-    return bool((method or multiprocessing.get_start_method(allow_none=True)) != "spawn")
+    return multiprocessing_start_method() not in (None, "spawn")
 
 
 def _cover_multiprocessing_child() -> None:
-    join_threads = vars(threading)["_shutdown"]
-
-    def join_threads_then_exit() -> None:
-        try:
-            join_threads()
-        finally:
-            if _skips_atexit():
-                run_exit()
-
-    if join_threads.__module__ != __name__:
-        vars(threading)["_shutdown"] = join_threads_then_exit
+    afterwards.clear()
+    after_joining_threads(lambda: _skips_atexit() and run_exit())  # type: ignore[func-returns-value]
 
 
 atexit.register(run_exit)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=afterwards.clear)
-    os.register_at_fork(after_in_child=_cover_multiprocessing_child)
-    # A forkserver child may import us while it is still unpickling its target.
-    if "multiprocessing.forkserver" in sys.modules or _skips_atexit():
-        _cover_multiprocessing_child()
+in_forked_child(_cover_multiprocessing_child)
+# A forkserver child may import us while it is still unpickling its target.
+if "multiprocessing.forkserver" in sys.modules or _skips_atexit():
+    _cover_multiprocessing_child()

@@ -1,14 +1,16 @@
 """Functions that lease their handle arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from inspect import unwrap
 from typing import Any, TypeVar
 
-from .._gate import Guard, Lease
-from .atomic import always
-from .handle import Handle, find_handle
+from .._gate import gate
+from .interrupts import always
+from .node import find_handle
 from .options import runs_later, wrong_type
+from .pointers import declared_arguments, whole
+from .policy import cut_off, lease_without_lock
 
 R = TypeVar("R")
 
@@ -25,36 +27,55 @@ def guarded(function: Callable[..., R]) -> Callable[..., R]:
     return guard(function, None)
 
 
-def guard(function: Callable[..., R], first: Handle[Any] | None) -> Callable[..., R]:
-    """Like `guarded`, but leases `first` as well."""
-    wrapper = Guard(function, partial(_call, function, first), first)
+def guard(function: Callable[..., R], first: object) -> Callable[..., R]:
+    """Like `guarded`, but leases the handle `first` as well."""
+    wrapper = gate.Guard(function, _call, first)
     # Copied and pickled as a function is: by name.
     vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
     return update_wrapper(wrapper, function, updated=())
 
 
-def _lock_order(item: tuple[object, Handle[Any]]) -> int:
-    lock = item[1]._node.options.lock
+def library_of(function: Any) -> Any:
+    """The Library, if this is a Library's function."""
+    while type(function) is not gate.Guard or function._first is None:
+        if not isinstance(function, partial | gate.Guard):
+            return None
+        function = function.func if isinstance(function, partial) else function._function
+    return function._first
+
+
+def libraries_of(functions: Iterable[object]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, map(library_of, functions))))
+
+
+def _lock_order(item: tuple[object, Any]) -> int:
+    lock = item[1]._node.lock
     return -1 if lock is None else lock._serial
 
 
-def _call(function: Callable[..., R], first: Handle[Any] | None, /, *args: Any, **kwargs: Any) -> R:
-    values: dict[Any, Any] = {-1: first, **dict(enumerate(args)), **kwargs}
+def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values: dict[Any, Any] = {-1: wrapper._first, **dict(enumerate(args)), **kwargs}
     handles = [(key, h) for key, arg in values.items() if (h := find_handle(arg)) is not None]
-    leases: list[tuple[Handle[Any], Lease[Any]]] = []
+    wrapper._declared = declared = declared_arguments(wrapper)
+    leases: list[Any] = []
 
-    def body() -> R:
+    def body() -> Any:
+        locks = set()  # one call takes one place in a Limit, however many of its handles share it
         for key, handle in sorted(handles, key=_lock_order):
-            leases.append((handle, handle.lease()))
-            values[key] = leases[-1][1].value
-        return function(*[values[i] for i in range(len(args))], **{k: values[k] for k in kwargs})
+            lock = handle._node.lock
+            leases.append(lease_without_lock(handle) if lock and lock in locks else handle.lease())
+            locks.add(lock)
+            values[key] = leases[-1].value
+            if type(key) is int and key >= declared:
+                values[key] = whole(values[key])
+        positional = (values[i] for i in range(len(args)))
+        return wrapper._function(*positional, **{key: values[key] for key in kwargs})
 
     def release() -> None:
         values.clear()  # a traceback must not keep a value alive past its destructor
-        for _, lease in reversed(leases):
+        for lease in reversed(leases):
             lease.release()
-        for handle, lease in leases:
-            if lease.cancelled:
-                handle._node._cut_off()
+        if any(lease.cancelled for lease in leases):
+            cut_off()
 
     return always(body, release)

@@ -1,146 +1,132 @@
 """Putting a new node into the graph, and closing it when its handle is dropped."""
 
-import os
-import sys
 import warnings
-import weakref
-from dataclasses import replace
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar
 
-from .._gate import Lease
-from .atomic import always
+from .._gate import gate
+from .._gate.terms import CLEANUP, PIN, Reentered
 from .close import close_logging_errors
-from .collector import as_collector
-from .fork import notice_fork
-from .hooks import act_for
+from .collector import as_collector, users_level
+from .interrupts import always
 from .log import log
-from .node import Fate, Node, is_cut_off
-from .options import Status, StatusFunctions
-from .state import forever, process
-from .sweep import settle
+from .node import Node, is_cut_off, silent_end
+from .options import StatusFunctions
+from .pointers import taking_whole
+from .process import forever, process
+from .sweep import Sweep, mark
+from .waiting import is_locked_by, stands_still
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+T = TypeVar("T")
 
-
-class _Ref(weakref.ref[Any]):
-    __slots__ = ("node",)
-    node: Node
+# Called with each node that is made with no owner, in the context of whoever sets it.
+on_ownerless: ContextVar[Callable[[Node], object] | None] = ContextVar(
+    "lifeguard.ownerless", default=None
+)
 
 
 def link(
     handle: Any,
     node: Node,
-    owner: Any,
-    status: StatusFunctions | None = None,
-    source: Node | None = None,
+    owner: Node | None,
+    needs: tuple[Node, ...],
+    must_be_open: tuple[Node, ...] | None = None,
 ) -> None:
-    """Make `node` the record of `handle`, or raise if its owner or a need is closed.
-
-    A share's resource may be closed. What counts is `source`, the reference it is made from.
-    """
-    if process.forks:
-        notice_fork()
-    handle._node = node
-    if owner is None and not node.needs and status is None:
-        _attach(handle, node, None)
-        if process.exiting is not None and is_cut_off():
-            _turn_away(node)
-            raise SystemExit
-        return
-
-    # The pins keep the others from being destroyed, and make their closers wait for the verdict.
-    others = [*node.needs] if owner is None else [node.owner, *node.needs]
-    pins: list[Lease[Any]] = []
-
-    def body() -> None:
-        pins.extend(other.pin() for other in others)
-        for other in others:
-            if other.is_taken() or (other.is_invalid and not other.is_scope):
-                raise _leak(node, other)
-        if status is not None:
-            private = Status(status, act_for(node, status._create))
-            node.options = replace(node.options, status=private)
-        _attach(handle, node, owner)
-        closed = [
-            other for other in (node.owner, *([source] if source else node.needs)) if other.closed
-        ]
-        if closed or is_cut_off():
-            _turn_away(node)
-            raise closed[0].refusal(f"cannot make {node.name!r}: ") if closed else SystemExit()
-
-    def unpin() -> None:
-        for pin in pins:
-            pin.release()
-
-    always(body, unpin)
-
-
-def _attach(handle: Any, node: Node, owner: Any) -> None:
-    if process.observer is not None:
-        process.observer.made(node)
-    (ref := _Ref(handle, _on_drop)).node = node
-    node.ref = ref
-    try:
-        if node.owner.is_scope:
-            owner._owned[node] = handle
-        _hold(node)
-    except BaseException:  # Ctrl-C: the caller will never see this handle
-        _hold(node)
+    """Make `node` the record of `handle`, or raise if its owner or a need is closed."""
+    if (closed := gate.link(node, handle, owner, needs, must_be_open)) is not None:
+        if not node.is_share:
+            _destroy_latecomer(handle, node, owner, needs)
+        raise closed.refusal(f"cannot make {node.name!r}: ")
+    if (observer := process.observer) is not None:
+        observer.made(node)
+    # The exit sets `exiting` and then lists the nodes, so one of the two sees the other.
+    if process.exiting is not None and is_cut_off():
         _turn_away(node)
-        raise
+        raise silent_end()
+    if owner is None and (collect := on_ownerless.get()) is not None:
+        collect(node)
 
 
-def _hold(node: Node) -> None:
-    for need in node.needs:
-        need.holds[node] = None
-    node.owner.holds[node] = None  # last: from here on, a close can find the node
+def while_pinned(nodes: list[Node], role: int, work: Callable[[], T]) -> T | Node:
+    """Call `work` with these nodes pinned; or return the first of them that is gone."""
+    pins: list[Any] = []
+
+    def pin_then_work() -> T | Node:
+        for node in nodes:
+            pins.append(gate.admit(node, role))
+            if pins[-1] is None or (node.is_invalid and not node.is_scope):
+                return node
+        return work()
+
+    return always(pin_then_work, lambda: [pin.release() for pin in pins if pin is not None])
 
 
-def _leak(node: Node, gone: Node) -> BaseException:
-    node.close()
-    node.fate = Fate.ABANDONED
-    if node.destroy is not None:
+def _destroy_latecomer(
+    handle: Any, node: Node, owner: Node | None, needs: tuple[Node, ...]
+) -> None:
+    """The pins keep what the destructor may need, and make the closers of those wait for it."""
+
+    def destroy() -> None:
+        gate.link(node, handle, owner, needs, ())
+        _turn_away(node)
+
+    gone = while_pinned([*needs] if owner is None else [owner, *needs], PIN, destroy)
+    if gone is not None and node.destroy is not None:
         forever.append(node)
         if not is_cut_off():
             log(f"leaked {node.name!r}, as its destructor may need {gone.name!r}, which is gone")
-    return gone.refusal(f"cannot make {node.name!r}: ")
 
 
 def _turn_away(node: Node) -> None:
-    """Destroy a node that was linked too late."""
     if process.halted and is_cut_off():  # nobody would wait for its destructor
-        node.fate = Fate.ABANDONED
-        forever.append(node)
+        gate.abandon(node)
     # Wait for no other thread: it may be the closer, which is waiting for this one's pins.
-    lock, place = node.options.lock, node.options.place
-    wait = (lock is None or lock._held_here()) and (place is None or place.is_here())
-    close_logging_errors(node, wait)
+    lock, place = node.lock, node.options.place
+    has_lock = lock is None or is_locked_by(stands_still, lock)
+    close_logging_errors([node], wait=has_lock and (place is None or place.is_here()))
 
 
-def _on_drop(ref: _Ref, finalizing: Any = sys.is_finalizing) -> None:
-    if not (finalizing() or ref.node.closed):
-        as_collector(_close_dropped, ref.node)
+class Status:
+    """A destructor together with the status that is its alone."""
+
+    def __init__(self, kind: StatusFunctions, destroy: Callable[..., object]) -> None:
+        self._kind, self._destroy = kind, taking_whole(destroy, 2)
+
+    def create(self, edges: list[Node]) -> None:
+        """If one of the edges is gone, so is the chance to link the node, and this does nothing."""
+        self._status = while_pinned(edges, CLEANUP, self._kind._create)
+
+    def destroy(self, value: object) -> None:
+        try:
+            self._destroy(value, self._status)
+            self._kind._check(self._status)
+        finally:
+            self.free(value)
+
+    def free(self, _value: object) -> None:
+        self._kind._destroy(self._status)
 
 
-def _close_dropped(node: Node) -> None:
-    if process.forks:
-        notice_fork()
-    if node.closed or node not in node.owner.holds:
+def close_dropped(node: Node) -> None:
+    """Close the one reference whose handle has been collected."""
+    if node.closed:
         return
-    leaked = node.options.warn and node.resource.destroy is not None
-    if process.observer is not None and process.observer.dropped(node):
-        leaked = False
-    node.close()
-    settle([node])
-    if leaked:
-        warnings.warn(f"unclosed handle {node.name!r}", ResourceWarning, stacklevel=_user_level())
-
-
-def _user_level() -> int:
-    """The `stacklevel` at which the caller's warning points outside lifeguard."""
-    frame: FrameType | None = sys._getframe(1)
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level
+    resource = node.resource if node.is_share else node
+    leaked = node.options.warn and resource.destroy is not None and not resource.skip
+    try:
+        if node.trace is not None and node.trace.on_drop(node, leaked):
+            leaked = False
+        Sweep(nodes := [node], mark(nodes, False)).park()
+    except Reentered:
+        return gate.postpone(partial(as_collector, close_dropped, node))
+    except BaseException:
+        Sweep([node], mark([node], False)).park()
+        raise
+    if node.is_scope:
+        for child in node.children():
+            child.handle = None
+    elif leaked:
+        level = users_level(2) or 1
+        warnings.warn(f"unclosed handle {node.name!r}", ResourceWarning, level)

@@ -1,133 +1,126 @@
-"""The lock for libraries that are not thread-safe.
+"""Locks for libraries that are not thread-safe, and waiting for a place in one.
 
-`threading.RLock` will not do: a lease may be released by any thread, and a release cut short by
-Ctrl-C must be repeatable. So this lock is a queue of tickets, and releasing is removing one. To
-take the lock, a ticket is marked as granted and then looks for a granted ticket of another thread,
-backing off if there is one. Waiters go in turn, or a busy thread would starve the rest.
+The gate keeps the line, and hands each place that comes free to the first in it.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
-import time
-import weakref
 from collections.abc import Callable
-from typing import NoReturn
+from math import inf
+from time import monotonic
+from typing import Any, NoReturn
 
-from .._gate import current_task
-from .parking import Lot, poke, sleep
-from .state import here
+from .._errors import BusyError, DeadlineError
+from .._gate import gate
+from .._gate.holder import on_event_loop
+from .._gate.request import current_request
+from .._gate.terms import DESTROYING, HOOK
+from .deferral import Deferred
+from .node import above, acting
+from .options import wrong_type
+from .waiter import AsyncWaiter, Waiter
+from .waiting import Wait, describe, is_locked_by, stands_still
 
-_serials = itertools.count()
-_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+
+class AnyLock(gate.BaseLock):
+    def __init__(self, places: int, reentrant: bool) -> None:
+        super().__init__(places, reentrant)
+        self._deferred: dict[Any, Deferred] = {}  # by turn
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
 
 
-class Lock:
+class Lock(AnyLock):
     """Makes the leases and destructors of all handles that share it exclusive.
 
     It is re-entrant on one thread. Use it in `with` for calls that involve no handle.
     """
 
     __module__ = "lifeguard"
-    __slots__ = ("__weakref__", "_blocks", "_deferred", "_serial", "_sleepers", "_tickets")
 
     def __init__(self) -> None:
-        self._serial = next(_serials)  # several locks are taken in this order
-        self._tickets: dict[Ticket, None] = {}
-        self._blocks: dict[Ticket, None] = {}  # those of `with` blocks, which outlast a fork
-        self._sleepers: Lot = {}
-        self._deferred: Lot = {}  # destructors that run when the lock is next free
-        _locks.add(self)
+        super().__init__(1, True)
 
-    def __enter__(self) -> None:
-        ticket = Ticket(self)
-        try:
-            return self._begin_block(ticket)
-        except BaseException:
-            ticket.release()
-            raise
+
+class Limit(AnyLock):
+    """Admits `n` leases at a time to the handles that share it, in order of arrival.
+
+    It counts leases, whoever holds them: two on one thread are two.
+    """
+
+    __module__ = "lifeguard"
+
+    def __init__(self, n: int) -> None:
+        if isinstance(n, bool) or not isinstance(n, int):
+            raise wrong_type("n", "an int", n)
+        if n < 1:
+            raise ValueError(f"a Limit must admit 1 or more leases, not {n}")
+        super().__init__(n, False)
+
+
+def wait_in_line(lease: Any) -> None:
+    """Return once a lease has its place, or has been turned away."""
+    lock = lease._lock
+    if _does_without(lock):
+        return gate.bypass_lock(lease)
+    wait, waiter = _wait_of(lease), Waiter()
+    with _Stoppable(waiter.wake) as raise_if_stopped:
+        while lease._in_line:
+            raise_if_stopped()
+            # Waiting would stop the tasks that are to free the place.
+            if on_event_loop() and (not lock._reentrant or is_locked_by(stands_still, lock)):
+                if not lease._in_line:
+                    break
+                raise BusyError(
+                    f"{_name_of(lease)} is taken, and waiting for it would block the event loop; "
+                    "use `async with handle.alease()`"
+                )
+            wait.sleep(waiter, lease, lambda: lease._in_line, inf)
+
+
+async def await_in_line(lease: Any, deadline: float) -> None:
+    wait, waiter = _wait_of(lease), AsyncWaiter()
+    with _Stoppable(waiter.wake) as raise_if_stopped:
+        while lease._in_line:
+            raise_if_stopped()
+            if (left := deadline - monotonic()) <= 0:
+                raise DeadlineError(f"the wait for {_name_of(lease)} passed its deadline")
+            await wait.asleep(waiter, lease, lambda: lease._in_line, left)
+
+
+def _does_without(lock: Any) -> bool:
+    """A hook does not wait for the call that it is to interrupt, nor a destructor for itself."""
+    return any(
+        any(other.lock is lock for other in above([node]))
+        if role == HOOK
+        else node.lock is lock and node.state == DESTROYING
+        for node, role in acting()
+    )
+
+
+def _name_of(lease: Any) -> str:
+    kind = type(lease._lock).__name__
+    return f"a {kind}" if lease._node is None else f"the {kind} of {lease._node.name!r}"
+
+
+def _wait_of(lease: Any) -> Wait:
+    lock = lease._lock
+    return Wait(f"a wait for {_name_of(lease)}", lambda: describe([], lock))
+
+
+class _Stoppable:
+    """Has the current request, if there is one, end a sleep."""
+
+    def __init__(self, wake: Callable[[], object]) -> None:
+        self._request, self._wake = current_request.get(), wake
+
+    def __enter__(self) -> Callable[[], object]:
+        if self._request is None:
+            return bool
+        self._request._subscribe(self._wake)
+        return self._request._raise_if_stopped
 
     def __exit__(self, *exc_info: object) -> None:
-        ticket = None
-        try:
-            ticket = self._innermost_block()
-            return ticket.release()
-        except BaseException:
-            (ticket or self._innermost_block()).release()
-            raise
-
-    def _begin_block(self, ticket: Ticket) -> None:
-        self._blocks[ticket] = None
-        ticket.wait()
-
-    def _innermost_block(self) -> Ticket:
-        for ticket in reversed(list(self._blocks)):
-            if ticket.thread is here.thread:
-                return ticket
-        raise RuntimeError("a Lock's `with` block must end on the thread where it began")
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a Lock cannot be copied or pickled")
-
-    def _granted(self) -> list[Ticket]:
-        return [ticket for ticket in list(self._tickets) if ticket.granted]
-
-    def _held_here(self) -> bool:
-        return any(ticket.thread is here.thread for ticket in self._granted())
-
-
-class Ticket:
-    """One hold on a Lock, or one place in its queue. Always release it, granted or not."""
-
-    __slots__ = ("granted", "lock", "task_id", "thread")
-
-    def __init__(self, lock: Lock) -> None:
-        self.lock = lock
-        self.thread = here.thread
-        self.task_id = id(current_task())  # not the task, which would keep its own lease alive
-        self.granted = False
-
-    def wait(self, unless: Callable[[], object] = bool, deadline: float = math.inf) -> bool:
-        """Take the lock in turn. Gives up at the deadline, or once `unless()` is true."""
-        self.lock._tickets[self] = None
-        self._take_turn()
-        while not (self.granted or unless()) and (left := deadline - time.monotonic()) > 0:
-            sleep(self.lock._sleepers, lambda: not (self._take_turn() or unless()), left)
-        return self.granted
-
-    def grab(self) -> bool:
-        """Take the lock ahead of the queue if no thread holds it, not even this one."""
-        if self.lock._granted():
-            return False
-        self.lock._tickets[self] = None
-        return self._take()
-
-    def release(self) -> None:
-        self.lock._tickets.pop(self, None)
-        self.lock._blocks.pop(self, None)
-        self._wake()
-
-    def _take_turn(self) -> bool:
-        ahead = self.lock._granted() or list(self.lock._tickets)[:1]
-        return any(ticket.thread is self.thread for ticket in ahead) and self._take()
-
-    def _take(self) -> bool:
-        self.granted = True
-        if any(ticket.thread is not self.thread for ticket in self.lock._granted()):
-            self.granted = False
-            self._wake()
-        return self.granted
-
-    def _wake(self) -> None:
-        if self.lock._deferred and not self.lock._granted():
-            poke(self.lock._deferred)
-        poke(self.lock._sleepers)
-
-
-def reset_locks() -> None:
-    """In a forked child, free every lock: even this thread may never return to its lease."""
-    for lock in list(_locks):
-        lock._tickets.clear()
-        lock._sleepers.clear()
-        lock._deferred.clear()
+        if self._request is not None:
+            self._request._unsubscribe(self._wake)

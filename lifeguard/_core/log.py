@@ -5,11 +5,14 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from .._stdlib import is_held_here, logging_lock
 from .background import spawn
 from .collector import in_collector
+from .process import in_forked_child
 
 _logger = logging.getLogger("lifeguard")
-backlog: deque[tuple[str, BaseException | None]] = deque()
+_backlog: deque[tuple[str, BaseException | None]] = deque()
+in_forked_child(_backlog.clear)
 
 
 def log(message: str, error: BaseException | None = None) -> None:
@@ -18,20 +21,20 @@ def log(message: str, error: BaseException | None = None) -> None:
         if not in_collector() or _seize_logging(locks):
             _logger.error("%s", message, exc_info=error)
             return
-    backlog.append((message, error))
+    _backlog.append((message, error))
     spawn(flush)
 
 
 def flush() -> None:
     with suppress(IndexError):
         while True:
-            message, error = backlog.popleft()
+            message, error = _backlog.popleft()
             _logger.error("%s", message, exc_info=error)
 
 
 def _seize_logging(held: ExitStack) -> bool:
     """Take every lock that logging will need, if they are all known and free."""
-    locks: list[Any] = [vars(logging)["_lock"]]
+    locks: list[Any] = [logging_lock()]
     logger: logging.Logger | None = _logger
     handlers = list(filter(None, [logging.lastResort]))
     while logger is not None:
@@ -40,7 +43,7 @@ def _seize_logging(held: ExitStack) -> bool:
     if not all(isinstance(h, logging.StreamHandler | logging.NullHandler) for h in handlers):
         return False
     for lock in dict.fromkeys(locks + [handler.lock for handler in handlers if handler.lock]):
-        if lock._is_owned() or not lock.acquire(blocking=False):
+        if is_held_here(lock) or not lock.acquire(blocking=False):
             return False
         held.callback(lock.release)
     return True

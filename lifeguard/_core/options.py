@@ -5,19 +5,15 @@ Every check runs before anything changes, so bad input leaves the value with the
 
 from __future__ import annotations
 
-import ctypes
 import math
 import numbers
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
+from .._gate.holder import on_event_loop
 from .background import spawn
-from .lock import Lock
-
-T = TypeVar("T")
 
 
 class Place(ABC):
@@ -27,14 +23,15 @@ class Place(ABC):
     def is_here(self) -> bool: ...
 
     @abstractmethod
-    def post(self, chore: Callable[[], object]) -> None: ...
+    def post(self, work: Callable[[], object]) -> bool:
+        """False if there is no such place to be had, so that here will have to do."""
 
     def is_stuck(self) -> bool:
-        """Whether a posted chore has to wait for a user's call."""
+        """Whether posted work has to wait for a user's call."""
         return False
 
     def waits_for_this_thread(self) -> bool:
-        """Whether a posted chore cannot end while this thread waits for it."""
+        """Whether posted work cannot end while this thread waits for it."""
         return False
 
 
@@ -47,17 +44,11 @@ class Background(Place):
     def is_here(self) -> bool:
         return self._suits()
 
-    def post(self, chore: Callable[[], object]) -> None:
-        if not spawn(chore):
-            chore()
+    def post(self, work: Callable[[], object]) -> bool:
+        return spawn(work)
 
 
-def _off_loop() -> bool:
-    running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
-    return running_loop is None or running_loop() is None
-
-
-OFF_LOOP = Background(_off_loop)
+OFF_LOOP = Background(lambda: not on_event_loop())
 
 
 class StatusFunctions:
@@ -69,57 +60,32 @@ class StatusFunctions:
     _functions: list[object]  # the three as they were given
 
 
-@dataclass(slots=True)
-class Status:
-    """The status that belongs to one destructor."""
-
-    kind: StatusFunctions
-    value: Any
-    freed: bool = False
-
-
 @dataclass(frozen=True, slots=True)
 class Options:
     cancel: Callable[[Any], object] | None = None
-    status: Status | None = None
-    lock: Lock | None = None
+    free_status: Callable[[Any], object] | None = None  # runs in place of a skipped destructor
     place: Place | None = None
-    reuse: bool = False  # after_fork
     leak: bool = False  # at_exit
     warn: bool = True
-    on_use: Callable[[], object] | None = None  # called by each thread that takes or enters a lease
+    on_use: Callable[[], object] | None = None  # called by each holder of a tracked node
 
 
 PLAIN = Options()
+QUIET = Options(warn=False)
 
 _RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
-_POINTERS = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
-
-
-def own_value(value: T) -> T:
-    """Refuse a null value, and copy a ctypes pointer, whose storage the caller may reuse."""
-    if isinstance(value, _POINTERS):
-        copy: Any = type(value).from_buffer_copy(value)
-        if any(bytes(copy)):
-            targets: Any = value._objects  # what ctypes keeps alive for the original
-            copy._lifeguard_targets = dict(targets) if isinstance(targets, dict) else targets
-            return copy  # type: ignore[no-any-return]
-    elif value is not None and (not _is_pointer(value) or value):
-        return value
-    raise ValueError("a handle cannot hold None or a NULL pointer; did the C call fail?")
-
-
-def _is_pointer(value: object) -> bool:
-    if type(value).__module__ == "_cffi_backend":
-        backend = sys.modules["_cffi_backend"]
-        is_data = isinstance(value, backend.FFI.CData)
-        return is_data and backend.typeof(value).kind in ("pointer", "function")
-    return isinstance(value, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 
 
 def runs_later(function: object) -> bool:
     """Whether this is a generator or async function, whose call returns before its body runs."""
     return bool(getattr(getattr(function, "__code__", None), "co_flags", 0) & _RUNS_LATER)
+
+
+def check_function(parameter: str, given: object) -> None:
+    if not callable(given):
+        raise wrong_type(parameter, "callable or None", given)
+    if runs_later(given):
+        raise TypeError(f"{parameter} cannot be a generator or async function: it would never run")
 
 
 def wrong_type(parameter: str, expected: str, given: object) -> TypeError:

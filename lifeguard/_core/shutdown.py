@@ -1,23 +1,25 @@
 """Closing every handle under one deadline.
 
-This is a close of all that the process owns, except that it does not raise when time runs out: it
-spares what is still busy, with what that owns and depends on, and destroys the rest.
+This is a close of everything, except that it does not raise when time runs out: it spares what is
+still busy, with what that owns and depends on, and destroys the rest.
 """
 
-import time
-from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from math import inf
+from time import monotonic
 
-from .aside import run_aside
+from .._gate import gate
+from .._gate.terms import DESTROYING, DONE, INHERITED, Reentered
 from .cancel import Canceller
-from .close import hand_over, is_held_by, mark
+from .close import close, hand_over, has_destructors, wait_of
 from .collector import in_collector
-from .node import DONE, PROCESS, Fate, Node, above, claims, owned
+from .interrupts import always
+from .node import Node, above, by_age, owned
 from .options import seconds
-from .parking import sleep
-from .state import forever
-from .sweep import Obstacle, Sweep, awaited, by_age
+from .sweep import Obstacle, Sweep, awaited, mark, sent
+from .waiter import Waiter
+from .waiting import IsMine, Watchdog, stands_still
 
 
 @dataclass(frozen=True)
@@ -37,91 +39,87 @@ def shutdown(*, timeout: float | None = 5.0) -> ShutdownReport:
     What is still busy after `timeout` seconds is reported as abandoned, and is destroyed when its
     last lease ends.
     """
-    return _shutdown(seconds(timeout), None)
+    return shut_down(everything(), seconds(timeout), stands_still)
 
 
-def ashutdown(*, timeout: float | None = 5.0) -> Coroutine[Any, Any, ShutdownReport]:
-    """Like `shutdown`, without blocking the event loop."""
-    return _ashutdown(seconds(timeout))
+def everything() -> list[Node]:
+    """The nodes to close. Those that are to be leaked are abandoned first."""
+    nodes: list[Node] = gate.nodes()
+    for node in nodes:
+        if node.options.leak:
+            gate.abandon(node)
+    return nodes
 
 
-async def _ashutdown(timeout: float) -> ShutdownReport:
-    import asyncio
-
-    task = asyncio.current_task()
-    return await run_aside(lambda: _shutdown(timeout, task))
-
-
-def _shutdown(timeout: float, task: object) -> ShutdownReport:
-    roots = PROCESS.children()
-    sweep = Sweep([], time.monotonic() + timeout)
+def shut_down(roots: list[Node], timeout: float, is_mine: IsMine) -> ShutdownReport:
+    sweep = None
     try:
-        if in_collector():
-            sweep.spared = set(_mark_for_good(roots))
-        else:
-            sweep_everything(sweep, roots, task)
-        left = abandoned(sweep)
-        for root in reversed(left):
-            if root.owner is PROCESS:
-                hand_over(None, [root], cancel=True)
+        shutdown = Shutdown("the shutdown", monotonic() + timeout, roots, is_mine)
+        sweep = shutdown.sweep
+        left = sweep.nodes[::-1] if in_collector() else shutdown.run()
+        for node in reversed(left):
+            if node.owner is None:
+                hand_over(None, [node], cancel=True, off_loop=False)
         sweep.raise_interrupt()
+    except Reentered:
+        gate.postpone(partial(close, roots, True, False, inf))
+        return ShutdownReport([], [node.name for node in reversed(roots)], [])
     except BaseException:
         hand_over(sweep, roots, cancel=True)
         raise
-    passed = sweep.passed or []
     return ShutdownReport(
-        destroyed=[node.name for node in passed if not node.is_share and node.fate is None],
-        abandoned=[node.name for node in left if not node.is_parents],
+        destroyed=[node.name for node in sweep.passed or [] if not (node.is_share or node.skip)],
+        abandoned=[node.name for node in left if node.skip != INHERITED],
         errors=[error for _, error in sweep.errors],
     )
 
 
-def sweep_everything(sweep: Sweep, roots: list[Node], task: object = None) -> None:
-    """Close `roots` with a new sweep, waiting until its deadline for all but the caller itself."""
-    sweep.nodes = _mark_for_good(roots)
-    sweep.passed = []
-    sweep.spared = spared = set[Node]()
-    awaited[sweep] = None
-    canceller = Canceller([node for node in sweep.nodes if node.busy])
-    for obstacle in sweep.steps():
-        assert sweep.deadline is not None
-        node, left = obstacle.node, sweep.deadline - time.monotonic()
-        is_mine = obstacle.is_mine() or (task is not None and is_held_by(task, node))
-        if not is_mine and _is_destructor(obstacle):
-            sleep(obstacle.lot, obstacle.remains)
-        elif not is_mine and left > 0:
-            sleep(obstacle.lot, obstacle.remains, min(left, canceller.repeat()))
-        elif node in claims:  # by this thread: a destructor called shutdown
-            spared.add(node)
-        elif obstacle.remains():
-            spared.update(owned([node]))
-    del awaited[sweep]
+class Shutdown:
+    def __init__(
+        self,
+        subject: str,
+        deadline: float,
+        roots: list[Node] | None = None,
+        is_mine: IsMine = stands_still,
+    ) -> None:
+        roots = everything() if roots is None else roots
+        self._deadline, self._is_mine = deadline, is_mine
+        self._spared: set[Node] = set()
+        self.sweep = sweep = Sweep(roots, mark(roots))
+        sweep.errors, sweep.passed, sweep.spared = [], [], self._spared
+        self._wait = wait_of(sweep, subject)
 
+    def run(self) -> list[Node]:
+        """Wait until the deadline for all but the caller. Returns what is left, newest first."""
+        sweep = self.sweep
+        sent.clear()  # an interrupt may have left a node there, which would be waited for in vain
+        awaited[sweep] = None
+        if has_destructors(sweep):
+            timeout = self._deadline - monotonic()
+            always(self._sweep, Watchdog(self._wait, timeout, lambda: sweep.queue[-1:]).stop)
+        else:
+            self._sweep()
+        del awaited[sweep]
+        left = above(node for node in self._spared if node.state != DONE)
+        return sorted(left, key=by_age, reverse=True)
 
-def _mark_for_good(roots: list[Node]) -> list[Node]:
-    abandon([node for node in owned(roots) if node.options.leak])
-    return mark(roots)
+    def _sweep(self) -> None:
+        canceller, waiter = Canceller(self.sweep.draining), Waiter()
+        while (obstacle := self.sweep.advance()) is not None:
+            left = inf if _is_destructor(obstacle) else self._deadline - monotonic()
+            if left > 0 and not obstacle.is_behind(self._is_mine):
+                pause = min(left, canceller.repeat())
+                self._wait.sleep(waiter, obstacle.watched, obstacle.remains, pause)
+            elif obstacle.remains():
+                self._spared.update(owned([obstacle.node]))
 
 
 def _is_destructor(obstacle: Obstacle) -> bool:
     """Whether the wait is only for a destructor, which the deadline does not bound."""
-    place = obstacle.posted_to
-    if obstacle.node in claims:
+    node, place = obstacle.node, obstacle.place
+    if node.state == DESTROYING:
         return True
-    lock = obstacle.node.options.lock
-    return place is not None and not place.is_stuck() and not (lock and lock._granted())
-
-
-def abandoned(sweep: Sweep) -> list[Node]:
-    """What a sweep had to leave because something was busy, newest first."""
-    left = above(node for node in sweep.spared if node.stage != DONE)
-    return sorted(left, key=by_age, reverse=True)
-
-
-def abandon(nodes: list[Node]) -> None:
-    """Never destroy or deallocate these nodes, nor what they depend on."""
-    for node in nodes:
-        if node.fate is None and node not in claims and node.stage != DONE:
-            node.fate = Fate.ABANDONED
-    if nodes:
-        forever.append(nodes)
+    if place is None or place.is_stuck() or node.busy or node.has_dependants:
+        return False
+    # A lock that is held, with no destructor begun, is held by a call or by the errand itself.
+    return node.lock is None or all(holder is None for holder in node.lock._holders())

@@ -5,11 +5,9 @@ SystemExit to unwind that thread. The shutdown then runs before non-daemon threa
 they may be in calls that only it will cancel.
 """
 
-import atexit
 import os
 import signal
 import sys
-import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -17,13 +15,14 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
+from .._stdlib import before_joining_threads, run_atexit_hooks, sleep
 from .background import spawn
 from .collector import in_collector
 from .exit import afterwards, exit_timeout, run_exit
 from .log import log
 from .options import wrong_type
+from .process import process
 from .shutdown import shutdown
-from .state import process
 
 _earlier: dict[int, Any] = {}
 
@@ -57,7 +56,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         spawn(partial(_send_again, number))  # an exception would be swallowed here
         return
     try:
-        vars(threading)["_register_atexit"](run_exit)
+        before_joining_threads(run_exit)
     except RuntimeError:  # the main thread has unwound already, and is joining the others
         run_exit()
     else:
@@ -65,7 +64,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _send_again(number: int) -> None:
-    time.sleep(0.01)
+    sleep(0.01)
     if process.exiting is None:
         os.kill(os.getpid(), number)
 
@@ -74,7 +73,7 @@ def _hurry_the_unwinding() -> None:
     """The main thread may be waiting for a call on another, as the end of `asyncio.run` does."""
     deadline = time.monotonic() + exit_timeout()
     while process.exiting is None:
-        time.sleep(0.05)
+        sleep(0.05)
         if time.monotonic() >= deadline:
             break
     if process.exiting is None:
@@ -96,7 +95,7 @@ def _pass_on(number: int) -> None:
         if not isinstance(status, int):
             print(status, file=sys.stderr)
             status = 1
-        atexit._run_exitfuncs()
+        run_atexit_hooks()
         _flush()
         os._exit(status)
 

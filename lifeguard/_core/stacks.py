@@ -15,7 +15,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-from .atomic import always
+from .. import _stdlib
+from .interrupts import always
 
 T = TypeVar("T")
 
@@ -32,12 +33,12 @@ def _without_collector(builtin: Callable[[], T]) -> T:
 
 
 def current_frames() -> dict[int, FrameType]:
-    return _without_collector(sys._current_frames)
+    return _without_collector(_stdlib.current_frames)
 
 
 def format_stack(frame: FrameType | None, limit: int) -> str:
     """The innermost frames of a thread that may be running."""
-    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    has_gil = _stdlib.has_gil()
     lines: list[tuple[str, int, str, None]] = []
     while frame is not None and len(lines) < limit:
         lines.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name, None))

@@ -1,259 +1,299 @@
 """The second half of a close: drain the closed nodes, then destroy them newest first.
 
-A sweep never waits by itself. Its `steps()` yield whatever is in the way, and the caller either
-sleeps on that (`close.py`, `shutdown.py`) or parks the sweep there for the thread that clears it
-(`settle`). All progress is recorded in the nodes, so sweeps may overlap, and one that is given up
-or interrupted is simply replaced by a new one.
+A sweep never waits by itself. `advance` returns whatever is in the way, and the caller either
+sleeps on that (`close.py`, `shutdown.py`) or parks the sweep there for the thread that clears it.
+All progress is in the nodes, so sweeps may overlap, and one that is interrupted is replaced.
 """
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .atomic import always, vote
-from .collector import keeping_errno
-from .destroy import Report, poke_node, try_destroy
-from .lock import Ticket
+from .._gate import gate
+from .._gate.request import current_request
+from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, INHERITED, PIN, Wake
+from .background import spawn
+from .cancel import outside_request
+from .collector import Resume, as_collector, in_collector, restore_errno, save_errno
+from .deferral import Deferred, defer
 from .log import log
-from .node import DONE, Fate, Node, claims, lots
-from .options import PLAIN, Place
-from .parking import Lot
-from .state import here
-
-by_age = attrgetter("serial")
+from .node import Node, by_age, owned
+from .options import OFF_LOOP, Place
+from .process import in_forked_child, process
+from .waiting import IsMine, is_leased_by, is_locked_by
 
 # The sweeps that a caller is waiting for, and that errors are therefore given to.
 awaited: dict[Sweep, None] = {}
 
+# The nodes that are left to a place or a lock to destroy, so that closing again adds nothing there.
+sent: set[Node] = set()
+in_forked_child(sent.clear)
+
+_is_busy = attrgetter("busy")
+
 
 class Obstacle(NamedTuple):
     node: Node
-    lot: Lot  # poked when `remains()` may have turned false
+    watched: Any  # the node, or a turn in its lock
     remains: Callable[[], object]
-    posted_to: Place | None = None
+    place: Place | None = None  # where the destructor has been sent
 
-    def is_mine(self) -> bool:
-        """Whether this thread would be waiting for itself."""
-        node, lock, place = self.node, self.node.options.lock, self.node.options.place
+    def is_behind(self, is_mine: IsMine) -> bool:
+        """Whether the caller would be waiting for itself."""
+        node, place = self.node, self.node.options.place
         return (
-            claims.get(node, [None])[0] is here.thread
-            or any(mine for _, _, mine, _, _ in node.holders())
-            or (lock is not None and lock._held_here() and node not in claims)
+            is_leased_by(is_mine, [node])
+            or (node.state == CLOSED and is_locked_by(is_mine, node.lock))
             or (place is not None and place.waits_for_this_thread())
         )
 
 
-def _at(node: Node, remains: Callable[[], object], posted_to: Place | None = None) -> Obstacle:
-    lot = lots.setdefault(node, {})
-    if node.stage == DONE:
-        poke_node(node)
-    # Nobody pokes the lot of a node that is done.
-    return Obstacle(node, lot, lambda: node.stage != DONE and remains(), posted_to)
+def mark(roots: list[Node], with_owned: bool = True) -> list[Node]:
+    if (observer := process.observer) is not None:
+        observer.closing([n for n in (owned(roots) if with_owned else roots) if not n.closed])
+    return gate.mark(roots, with_owned)
 
 
 class Sweep:
-    __slots__ = (
-        "_steps",
-        "deadline",
-        "errors",
-        "interrupt",
-        "nodes",
-        "passed",
-        "reached",
-        "spared",
-    )
-    _steps: Iterator[Obstacle]  # of a sweep that nobody waits for
+    retiring = False  # what the roots own is marked only once they have drained
+    off_loop = False  # it is to run no destructor on an event loop's thread
+    is_errand = False  # it destroys one node for another sweep, which sees to what that frees
+    is_parked = False
+    turn: Any = None  # in the lock of the node at the end of the queue
+    interrupt: BaseException | None = None  # raised in a destructor; to be raised again
+    spared: Collection[Node] = ()  # to be passed over
+    reached: Collection[Node] = ()  # closed by others, and freed by this sweep
+    errors: list[tuple[Node, BaseException]]  # once it is awaited
+    passed: list[Node] | None = None  # if a list, gets each finished node
 
-    def __init__(self, nodes: list[Node], deadline: float | None = None) -> None:
+    def __init__(self, roots: list[Node], nodes: list[Node]) -> None:
+        self.roots = roots
         self.nodes = nodes  # closed, and oldest first
-        self.deadline = deadline  # until when to wait for a Lock; None if nobody waits
-        self.reached: list[Node] = []  # other closed nodes, which these were the last to hold
-        self.errors: list[tuple[Node, BaseException]] = []
-        self.interrupt: BaseException | None = None  # raised in a destructor; to be raised again
-        self.spared: frozenset[Node] | set[Node] = _NONE  # to be passed over
-        self.passed: list[Node] | None = None  # if a list, gets each finished node
+        self.queue = nodes[:]
+        self.draining = [*filter(_is_busy, nodes)]
 
-    def shortcut(self) -> bool:
-        """Do the commonest sweep, of one plain node under an open owner, without `steps()`."""
-        node = self.nodes[0]
-        if len(self.nodes) > 1 or node.needs or node.options is not PLAIN:
-            return False
-        try_destroy(node, self._failed)
-        if node.stage != DONE:
-            return False
-        node.owner.holds.pop(node, None)
-        return not (node.owner.closed or self.interrupt)
-
-    def steps(self) -> Iterator[Obstacle]:
-        for node in self.nodes:
-            while node.busy and node.stage != DONE and node not in self.spared:
-                yield self._drained(node)
-
-        ours = self.nodes[:]
-        freed: list[tuple[int, Node]] = []  # a heap
-        last = None
-        while ours or freed:
-            is_ours = not freed or (bool(ours) and ours[-1].serial >= -freed[0][0])
-            node = ours.pop() if is_ours else heapq.heappop(freed)[1]
-            if node is last:
-                continue
-            last = node
-            while node.stage != DONE and (obstacle := self._try(node, is_ours)) is not None:
-                if obstacle is not _AGAIN:
-                    yield obstacle
-                    while obstacle.posted_to and obstacle.remains() and node not in self.spared:
-                        yield obstacle
-            if node.stage != DONE:
-                continue
-            if self.passed is not None:
-                self.passed.append(node)
-            # The owner goes last, so that the exit can still find a node that is half unlinked.
-            for other in (*node.needs, node.owner):
-                other.holds.pop(node, None)
-                if other.closed and not other.holds and other in other.owner.holds:
-                    self.reached.append(other)
-                    heapq.heappush(freed, (-other.serial, other))
-
-    def _drained(self, node: Node) -> Obstacle:
-        return _at(node, lambda: node.busy)
-
-    def _try(self, node: Node, is_ours: bool) -> Obstacle | None:
-        """Try to destroy a node. None if there is nothing more for this sweep to do about it."""
-        if node in self.spared:
-            return None
-        if node in claims:
-            return _at(node, lambda: node in claims)
-        if node.fate is Fate.ABANDONED:
-            return None
-        if node.busy:
-            if is_ours:
-                return self._drained(node)
-            settle([node])
-            return None
-        if node.holds:
-            # Its last holder will come back to it, unless that is a child being refused just now.
-            return _AGAIN if node.busy or not node.holds else None
-
-        if node.is_share or (node.fate is Fate.DETACHED and node.options.status is None):
-            try_destroy(node, self._failed)  # no code of the library's runs
-            return _AGAIN
-
-        lock, place = node.options.lock, node.options.place
-        is_here = place is None or place.is_here()
-        if lock is not None and (
-            lock._granted() if self.deadline is None else lock._held_here() and not is_here
-        ):
-            return Obstacle(node, lock._deferred, lock._granted)
-        if place is not None and not is_here:
-            return self._post(node, place)
-        if not self._destroy(node, self._failed) and lock is not None:
-            return Obstacle(node, lock._deferred, lock._granted)
-        return _AGAIN
-
-    def _destroy(self, node: Node, report: Report) -> bool:
-        """False if the node's Lock could not be had."""
-        lock, deadline = node.options.lock, self.deadline
-        if lock is None:
-            try_destroy(node, report)
-            return True
-        ticket = Ticket(lock)
-
-        def body() -> bool:
-            if deadline is None:
-                ticket.grab()
+    def advance(self) -> Obstacle | None:
+        """Go on until something is in the way."""
+        if current_request.get() is not None:
+            return outside_request(self.advance)
+        while self.draining or self.retiring:
+            if not self.draining:
+                Sweep.__init__(self, self.roots, mark(self.roots))
+                self.retiring = False
+            elif (node := self.draining[-1]).busy and node not in self.spared:
+                return Obstacle(node, node, partial(_is_busy, node))
             else:
-                ticket.wait(lambda: node.stage == DONE, deadline)
-            if ticket.granted:
-                try_destroy(node, report)
-            return ticket.granted or node.stage == DONE
+                self.draining.pop()
 
-        return always(body, ticket.release)
+        queue = self.queue
+        while queue:
+            node = queue[-1]
+            if node not in self.spared:
+                place = _place_of(node, self.off_loop)
+                if place is None and node.lock is None:
+                    obstacle = None if gate.destroy(node, self) else self._why_not(node)
+                else:
+                    obstacle = self._destroy_with_care(node, place)
+                if obstacle is _AGAIN:
+                    continue
+                if obstacle is not None:
+                    return obstacle
+            if self.turn is not None:
+                self.leave_line()
+            if self.passed is not None and node.state == DONE:
+                self.passed.append(node)
+            freed = node.freed()
+            queue.pop()
+            if freed and not self.is_errand:
+                self._enqueue(freed)
+        return None
 
-    def _post(self, node: Node, place: Place) -> Obstacle:
-        pending = [node]
+    def _enqueue(self, freed: list[Node]) -> None:
+        for node in freed:
+            at = bisect_left(self.queue, node.serial, key=by_age)
+            if self.queue[at : at + 1] != [node]:
+                if not isinstance(self.reached, set):
+                    self.reached = set()
+                self.reached.add(node)
+                self.queue.insert(at, node)
 
-        def chore() -> None:
-            try:
-                self._destroy(node, self._pass_on)
-            finally:
-                pending.clear()
-                poke_node(node)
+    def _why_not(self, node: Node) -> Obstacle | None:
+        """What to wait for, if anything, given a node that was not ready."""
+        if (state := node.state) == DESTROYING:
+            return Obstacle(node, node, lambda: node.state == DESTROYING)
+        if state == DONE or node.skip == ABANDONED:
+            return None
+        # A dependant's sweep will come back for the node. But one that is made too late, under a
+        # pin, is being destroyed this moment, so a caller waits for the pin.
+        if not node.busy and node.has_dependants and not node.busy and node.has_dependants:
+            return None
+        if not node.busy:
+            return _AGAIN
+        if node in self.reached:  # a close waits for its own leases only
+            Sweep([node], [node]).park()
+            return None
+        return Obstacle(node, node, partial(_is_busy, node))
 
-        place.post(chore)
-        return _at(node, lambda: pending, place)
+    def _destroy_with_care(self, node: Node, place: Place | None) -> Obstacle | None:
+        """Destroy a node in its place, and with its lock."""
+        if node.state != CLOSED or node.skip == ABANDONED or node.busy or node.has_dependants:
+            self.leave_line()
+            return self._why_not(node)
+        if _runs_users_code(node):
+            if place is not None and not place.is_here():
+                self.leave_line()
+                if _send(node, partial(place.post, partial(_run_errand, node, self.off_loop))):
+                    return Obstacle(node, node, lambda: node.state != DONE, place)
+            if node.lock is not None and (obstacle := self._take_turn(node)) is not None:
+                return obstacle
+        return None if gate.destroy(node, self) else _AGAIN
 
-    def _failed(self, node: Node, error: BaseException) -> None:
-        if isinstance(error, Exception):
-            self._pass_on(node, error)
-        else:
+    def _take_turn(self, node: Node) -> Obstacle | None:
+        # With nobody waiting, this thread may be anywhere within a call, so it does not re-enter.
+        is_awaited = self in awaited
+        if self.turn is None:
+            self.turn = gate.admit(None, PIN, node.lock, None, None, not is_awaited)
+        turn = self.turn
+        if not turn._in_line:
+            turn.__enter__()
+            return None
+        if is_awaited:
+            return Obstacle(node, turn, lambda: turn._in_line and node.state != DONE)
+        if node in sent:
+            self.leave_line()
+        _send(node, partial(_defer, turn, node, self.off_loop))
+        self.turn = None
+        return Obstacle(node, node, lambda: node.state != DONE)
+
+    def leave_line(self) -> None:
+        if self.turn is not None:
+            self.turn.release()
+            self.turn = None
+
+    def failed(self, node: Node, error: BaseException) -> None:
+        """Give a destructor's error to whoever is waiting for the node, or else to the log."""
+        if not (isinstance(error, Exception) or self.is_errand):
             self.interrupt = error
-
-    def _pass_on(self, node: Node, error: BaseException) -> None:
-        """Give an error to whoever is waiting for this node, or else to the log."""
-        takers = [s for s in list(awaited) if s is self or node in s.nodes or node in s.reached]
+            return
+        takers = [s for s in list(awaited) if s is self or node in s.reached or s._has(node)]
         for sweep in takers:
             sweep.errors.append((node, error))
-        if not any(sweep in awaited for sweep in takers):
+            if sweep not in awaited:  # it has just stopped waiting
+                sweep.log_errors()
+        if not takers:
             _log_failure(node, error)
 
+    def _has(self, node: Node) -> bool:
+        at = bisect_left(self.nodes, node.serial, key=by_age)
+        return self.nodes[at : at + 1] == [node]
+
     def log_errors(self) -> None:
-        while self.errors:
-            _log_failure(*self.errors.pop(0))
+        try:
+            while True:
+                _log_failure(*self.errors.pop(0))
+        except IndexError:
+            pass
 
     def raise_interrupt(self) -> None:
         interrupt, self.interrupt = self.interrupt, None
         if interrupt is not None:
             raise interrupt
 
-    def remainder(self) -> list[Node]:
-        """The nodes for the sweep that replaces this one."""
-        nodes = {*self.nodes, *self.reached}
-        nodes.update([n for node in nodes for n in (node.owner, *node.needs) if _is_free(n)])
-        return sorted(nodes, key=by_age)
-
-    def _advance(self) -> None:
-        """Go on until something is in the way, and park there. A vote picks who goes on then."""
-        while (obstacle := next(self._steps, None)) is not None:
-            ballot: list[object] = [self]
-            resume = partial(keeping_errno, partial(self._resume, ballot))
-            obstacle.lot[resume] = None
-            if obstacle.remains() or vote(ballot, None) is not None:
-                break
-            obstacle.lot.pop(resume, None)
-        self.raise_interrupt()
-
-    def _resume(self, ballot: list[object]) -> None:
-        me = object()
+    def park(self, is_retry: bool = False) -> None:
+        """Go as far as is possible now, and leave the rest to whoever clears the obstacle."""
         try:
-            if vote(ballot, me) is me:
-                self._advance()
+            self.is_parked = False
+            while (obstacle := self.advance()) is not None and not self.interrupt:
+                # A close that is retried finds its first sweep here, and adds no second.
+                key = self if self.reached else (self.retiring, self.off_loop, *self.roots)
+                wake, self.is_parked = Resume(self._wake), True
+                gate.watch(obstacle.node, key, wake)
+                if obstacle.remains() or not gate.unwatch(obstacle.node, key, wake):
+                    return
+            self.raise_interrupt()
         except BaseException:
-            if vote(ballot, me) is me:
-                _unattended(self.remainder())._advance()
+            self.is_parked = False
+            if not is_retry:
+                self.successor().park(is_retry=True)
             raise
 
+    def _wake(self) -> None:
+        if not self.is_parked:  # the gate is trying again, after an interrupt that `park` has met
+            return
+        if in_collector():
+            return as_collector(Sweep.park, self)
+        errno = save_errno()
+        try:
+            self.park()
+        finally:
+            restore_errno(errno)
 
-_NONE: frozenset[Node] = frozenset()
-_AGAIN: Obstacle = Obstacle(None, {}, bool)  # type: ignore[arg-type]
+    def successor(self) -> Sweep:
+        """A new sweep for what this one leaves undone, wherever it has stopped."""
+        self.leave_line()
+        sweep = Sweep(self.roots, self.nodes)
+        sweep.retiring, sweep.off_loop = self.retiring, self.off_loop
+        sweep.is_errand = self.is_errand
+        sweep._enqueue(list(self.reached))
+        return sweep
 
 
-def _is_free(node: Node) -> bool:
-    return node.closed and not node.holds and not node.busy
+_AGAIN = Obstacle(None, None, bool)  # type: ignore[arg-type]
 
 
-def _unattended(nodes: list[Node]) -> Sweep:
-    sweep = Sweep(nodes)
-    sweep._steps = sweep.steps()
+def wake_aside(waiter: Wake) -> None:
+    """A destructor must not run inside a callback, with the library's frames still beneath it."""
+    if not isinstance(waiter, Resume):
+        waiter()
+    elif not spawn(waiter):
+        log("no thread could be started for a destructor, which is left for a later close")
+
+
+def _runs_users_code(node: Node) -> bool:
+    if node.skip:
+        return node.skip != INHERITED and node.options.free_status is not None
+    return not (node.is_share or node.is_scope)
+
+
+def _send(node: Node, send: Callable[[], object]) -> bool:
+    if node in sent:
+        return True
+    try:
+        sent.add(node)
+        if send() is not False:
+            return True
+    except BaseException:
+        sent.discard(node)
+        raise
+    sent.discard(node)
+    return False
+
+
+def _place_of(node: Node, off_loop: bool) -> Place | None:
+    return node.options.place or (OFF_LOOP if off_loop or node.off_loop else None)
+
+
+def _errand(node: Node, off_loop: bool) -> Sweep:
+    sweep = Sweep([node], [node])
+    sweep.is_errand, sweep.off_loop = True, off_loop
     return sweep
 
 
-def settle(nodes: list[Node]) -> None:
-    """Sweep as far as is possible now, and leave the rest to the last lease out."""
-    _unattended(nodes)._resume([None])
+def _run_errand(node: Node, off_loop: bool) -> None:
+    sent.discard(node)
+    _errand(node, off_loop).park()
+
+
+def _defer(turn: Any, node: Node, off_loop: bool) -> None:
+    def destroy_if_here() -> None:
+        if (place := _place_of(node, off_loop)) is None or place.is_here():
+            outside_request(partial(gate.destroy, node, _errand(node, off_loop)))
+
+    defer(turn, Deferred(destroy_if_here, partial(_run_errand, node, off_loop)))
 
 
 def _log_failure(node: Node, error: BaseException) -> None:

@@ -15,6 +15,12 @@ class Holder(NamedTuple):
     task: weakref.ref[Any] | None
     ident: int
 
+    @property
+    def task_name(self) -> str | None:
+        if self.task is None or (task := self.task()) is None:
+            return None
+        return str(task.get_name() if hasattr(task, "get_name") else task.name)
+
     def shares_stack_with(self, other: "Holder") -> bool:
         """Whether one of the two stands still while the other blocks."""
         return self.thread == other.thread and self.greenlet is other.greenlet

@@ -10,9 +10,11 @@ from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from .._core.guarded import guard
-from .._core.handle import Handle, HandleLike, require_handle
 from .._core.node import Node
 from .._core.options import wrong_type
+from .._gate import gate
+from .._gate.terms import PIN
+from .._handle import Handle, HandleLike, require_handle
 from .._wrapping import cffi_objects
 from .._wrapping.immortal import immortal
 from . import loader
@@ -26,7 +28,7 @@ _kept_while_mapped: dict[int, tuple[list[bytes] | None, object]] = immortal({})
 
 class _LibraryNode(Node):
     __slots__ = ()
-    serves_all = True
+    is_library = True
 
 
 class Library(Handle[Any]):
@@ -96,7 +98,7 @@ class Library(Handle[Any]):
         super().__init__(value, destroy, name=name, owner=parent, after_fork="reuse")
         if unloader is not None:
             self._node.options = replace(self._node.options, on_use=unloader.note_caller)
-            self._node.slow = True
+            self._node.tracked = True
 
     def function(
         self,
@@ -109,9 +111,9 @@ class Library(Handle[Any]):
         if not isinstance(symbol, str):
             raise wrong_type("symbol", "a string", symbol)
         node = self._node
-        with node.pin():  # a look-up is no call into the library
-            if node.is_taken() or node.closed:
-                raise node.refusal()
+        if node.closed or (pin := gate.admit(node, PIN)) is None:
+            raise node.refusal()
+        try:  # a look-up is no call into the library, so the pin is not entered
             is_ctypes = isinstance(node.value, ctypes.CDLL)
             if is_ctypes and (restype is _UNSET or argtypes is _UNSET):
                 raise TypeError(f"{symbol!r} needs its restype and argtypes")
@@ -121,6 +123,8 @@ class Library(Handle[Any]):
                 function = node.value[symbol] if is_ctypes else getattr(node.value, symbol)
             except AttributeError as error:
                 raise AttributeError(f"{self.name!r} has no function {symbol!r}: {error}") from None
+        finally:
+            pin.release()
         if is_ctypes:
             function.restype, function.argtypes = restype, argtypes
             if errcheck is not None:

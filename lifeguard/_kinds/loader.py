@@ -12,7 +12,7 @@ import weakref
 
 from .._core.background import spawn
 from .._core.collector import in_collector
-from .._core.state import process
+from .._core.process import process
 from . import os_threads
 
 _RTLD_DI_LINKMAP = 2

@@ -1,55 +1,99 @@
 """The current version of a resource.
 
-Each version is a ballot, `[version]`, on which swaps vote for its successor and a close votes for
-None. So exactly one of them replaces it, and nobody waits.
+Versions form a chain. A swap and a close each try to set a version's successor, with one
+`setdefault`, so exactly one of them replaces it and nobody waits.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any, Generic, TypeVar
 
-from .._core.atomic import always, vote
+from .._core.awaitables import AsyncLease, take_lease
 from .._core.close import close
-from .._core.handle import Closeable, Handle, HasHandle, require_handle
-from .._core.node import DONE, Node, is_cut_off, owned
-from .._core.options import OFF_LOOP
+from .._core.interrupts import always
+from .._core.node import Node, is_cut_off, owned, require_node, silent_end
 from .._errors import ClosedError
 from .._gate import Lease
+from .._gate.terms import DONE
+from .._handle import Closeable, Handle, HasHandle
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])
+
+
+class _Version:
+    __slots__ = ("given", "successor", "view")
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        node = require_node("a slot's version", given)
+        self.view = getattr(type(node.value), "__leased__", None)
+        self.successor: dict[None, _Version | None] = {}  # None once the slot is closed
+        if node.closed:
+            raise node.refusal()
+        # Any request may be the last lease out, and so be left to run these destructors. What is
+        # made later takes the flag from its owner.
+        for each in owned([node, node.resource]):
+            each.off_loop = True
+
+    @property
+    def handle(self) -> Handle[Any]:
+        """Asked each time, since a session gets a new one in a forked child."""
+        given = self.given
+        return given if isinstance(given, Handle) else given.handle  # type: ignore[no-any-return]
 
 
 class Slot(Closeable, Generic[V]):
     """Holds one handle at a time, and closes each version that it is done with."""
 
     __module__ = "lifeguard"
+    _retires = True
 
     def __init__(self, handle: V) -> None:
-        _adopt(handle)
-        self._recent: list[Any] = [handle]  # the current ballot, or one that leads to it
+        self._recent = _Version(handle)  # the current version, or one that leads to it
         self._draining: dict[Node, None] = {}
 
     def lease(
         self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
     ) -> Lease[Any]:
         """Lease the current version. A swap never makes this fail."""
-        lease: Lease[Any] | None = None
-        try:
-            lease = self._with_current(
-                lambda version: _handle(version).lease(on_cancel=on_cancel, handoff=handoff)
-            )
-            if hasattr(type(lease.value), "__leased__"):
-                lease._view = lease.value.__leased__
-            return lease
-        except BaseException:
-            if lease is not None:
-                lease.release()
-            raise
+        while True:
+            version, lease = self._recent, None
+            if version.successor:
+                version = self._open_version()
+            try:
+                lease = version.handle.lease(on_cancel=on_cancel, handoff=handoff)
+                lease._for_slot(version.view)
+                return lease
+            except BaseException as error:
+                if lease is not None:
+                    lease.release()
+                if not self._was_swapped(version, error):
+                    raise
+
+    def alease(
+        self, *, on_cancel: Callable[[], object] | None = None, timeout: float | None = None
+    ) -> AsyncLease[Any]:
+        """The same for `async with`, waiting for the version's lock without blocking the loop."""
+        return AsyncLease(self._take_lease, on_cancel, timeout)
+
+    async def _take_lease(self, on_cancel: Callable[[], object] | None, deadline: float) -> Any:
+        while True:
+            version = self._open_version()
+            try:
+                lease = await take_lease(version.handle, on_cancel, deadline)
+                lease._for_slot(version.view)
+                return lease
+            except ClosedError as error:
+                if not self._was_swapped(version, error):
+                    raise
+
+    def _hold(self) -> Lease[Any]:
+        """A lease that does not take the lock."""
+        return self._with_current(lambda version: version.handle._hold())
 
     def current(self) -> V:
         """A share of the current version. It outlives swaps, and is the caller's to close."""
@@ -61,78 +105,61 @@ class Slot(Closeable, Generic[V]):
 
         If this raises, nothing has changed and `new` is still the caller's.
         """
-        node, successor = _adopt(new), [new]
+        successor = _Version(new)
+        node = successor.handle._node
         while True:
-            ballot = self._open_ballot()
-            old = _handle(ballot[0])._node
+            version = self._open_version()
+            old = version.handle._node
             if node in owned([old]):
                 raise ValueError(f"{node.name!r} is the current version, or is owned by it")
-            self._draining[old] = None  # before the vote, so that a close cannot miss it
-            retire = partial(self._retire, ballot, old, successor)
-            if always(partial(vote, ballot, successor), retire) is successor:
+            self._draining[old] = None  # before it is replaced, so that a close cannot miss it
+            replace = partial(version.successor.setdefault, None, successor)
+            if always(replace, partial(self._retire, version, successor)) is successor:
                 break
-        for done in [each for each in list(self._draining) if each.stage == DONE]:
+        for done in [each for each in list(self._draining) if each.state == DONE]:
             self._draining.pop(done, None)
-        version: V = ballot[0]
-        return version
+        given: V = version.given
+        return given
 
     @property
     def closed(self) -> bool:
-        return self._ballot()[1:2] == [None]
+        return self._latest().successor.get(None, False) is None
 
     def _nodes_to_close(self) -> list[Node]:
-        while vote(ballot := self._ballot(), None) is not None:
+        while (version := self._latest()).successor.setdefault(None, None) is not None:
             pass
-        return list(dict.fromkeys([_handle(ballot[0])._node, *list(self._draining)]))
+        return list(dict.fromkeys([version.handle._node, *list(self._draining)]))
 
-    def _retire(self, ballot: list[Any], old: Node, successor: list[Any]) -> None:
-        if len(ballot) > 1 and ballot[1] is successor:
+    def _retire(self, version: _Version, successor: _Version) -> None:
+        if version.successor.get(None) is successor:
             self._recent = successor
-            _keep_off_loops(old)  # it may have gained children
-            close([old], cancel=False, wait=False, timeout=inf)
+            close([version.handle._node], cancel=False, wait=False, timeout=inf, retire=True)
 
-    def _ballot(self) -> list[Any]:
-        ballot = self._recent
-        while len(ballot) > 1 and ballot[1] is not None:
-            ballot = ballot[1]
-        return ballot
+    def _latest(self) -> _Version:
+        version = self._recent
+        while (successor := version.successor.get(None)) is not None:
+            version = successor
+        return version
 
-    def _open_ballot(self) -> list[Any]:
-        ballot = self._ballot()
-        if ballot[1:2] == [None]:
-            name = _handle(ballot[0]).name
-            raise SystemExit if is_cut_off() else ClosedError(f"the slot of {name!r} is closed")
-        return ballot
+    def _open_version(self) -> _Version:
+        version = self._latest()
+        if version.successor.get(None, False) is None:
+            error = ClosedError(f"the slot of {version.handle.name!r} is closed")
+            raise silent_end() if is_cut_off() else error
+        return version
 
-    def _with_current(self, use: Callable[[Any], T]) -> T:
+    def _was_swapped(self, version: _Version, error: BaseException) -> bool:
+        return isinstance(error, ClosedError) and self._latest() is not version
+
+    def _with_current(self, use: Callable[[_Version], T]) -> T:
         while True:
-            ballot = self._open_ballot()
+            version = self._open_version()
             try:
-                return use(ballot[0])
-            except ClosedError:
-                if self._ballot() is ballot:  # closed, and not by a swap
+                return use(version)
+            except ClosedError as error:
+                if not self._was_swapped(version, error):
                     raise
 
 
-def _handle(version: object) -> Handle[Any]:
-    return require_handle("a slot's version", version)
-
-
-def _share(version: Any) -> Any:
-    return (version if hasattr(version, "share") else _handle(version)).share()
-
-
-def _adopt(version: object) -> Node:
-    node = _handle(version)._node
-    if node.closed:
-        raise node.refusal()
-    _keep_off_loops(node)
-    return node
-
-
-def _keep_off_loops(version: Node) -> None:
-    """Any request may be the last lease out, and so be left to run these destructors."""
-    for node in owned({version, version.resource}):
-        with node.pin():
-            if not node.is_taken() and node.options.place is None and node.destroy is not None:
-                node.options = replace(node.options, place=OFF_LOOP)
+def _share(version: _Version) -> Any:
+    return (version.given if hasattr(version.given, "share") else version.handle).share()

@@ -7,9 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._core.handle import Handle, HandleLike, libraries_of, require_handle
-from .._core.hooks import act_for
-from .._core.options import StatusFunctions, own_value, wrong_type
+from .._core.guarded import libraries_of
+from .._core.link import while_pinned
+from .._core.options import StatusFunctions, wrong_type
+from .._core.pointers import own_value, taking_whole
+from .._gate.terms import CLEANUP
+from .._handle import Handle, HandleLike, require_handle
 
 S = TypeVar("S")
 
@@ -29,10 +32,10 @@ class StatusKind(StatusFunctions, Generic[S]):
             if not callable(function):
                 raise wrong_type(parameter, "callable", function)
         self._create = lambda: own_value(create())
-        self._destroy = destroy
-        self._check = check
+        self._destroy = taking_whole(destroy)
+        self._check = taking_whole(check)
         self._functions = [create, destroy, check]
-        self._libraries = list(dict.fromkeys(libraries_of(self._functions)))
+        self._libraries = libraries_of(self._functions)
 
     def new(self, *, owner: HandleLike | None = None) -> Handle[S]:
         """Make a status that is a handle."""
@@ -53,10 +56,7 @@ class StatusKind(StatusFunctions, Generic[S]):
 
     def _call(self, function: Callable[[S], object], status: S) -> None:
         """Call a status function, even if its library's close began during the block."""
-        if self._libraries:
-            act_for(self._libraries[0]._node, partial(function, status))
-        else:
-            function(status)
+        while_pinned([each._node for each in self._libraries], CLEANUP, partial(function, status))
 
     @contextmanager
     def _leased(self) -> Iterator[None]:

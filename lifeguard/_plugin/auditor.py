@@ -42,7 +42,6 @@ class Auditor:
         self._ended: list[FixtureAccount] = []
         outer, recorder.ambient = recorder.ambient, self._nobody
         config.add_cleanup(lambda: setattr(recorder, "ambient", outer))
-        recorder.start()
 
     def _allow_for(self, node: pytest.Item | pytest.Collector) -> Allow:
         patterns: list[str] = []

@@ -4,8 +4,9 @@ import threading
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .._core.node import DONE, PROCESS, Node
-from .._gate import Holder
+from .._core.node import Node
+from .._gate.holder import Holder
+from .._gate.terms import CALL, DONE, LeaseInfo
 from ._recorder import Origin, origin_of
 from ._stack import Line, lines, users_line
 
@@ -39,24 +40,27 @@ class Entry:
 
 def describe_handle(node: Node, kind: Kind) -> Entry:
     held_by = []
-    if kind != "open" and node.stage != DONE:
-        held_by += [f"a lease of {_who(h)}" for h in node.holders() if h[3]]
-        held_by += [f"{_relation(user, node)} {user.name!r}" for user in list(node.holds)]
+    if kind != "open" and node.state != DONE:
+        held_by += [
+            f"a lease of {_who(holder)}" for holder, role, _ in node.leases() if role == CALL
+        ]
+        held_by += [f"{_relation(user, node)} {user.name!r}" for user in node.dependants()]
     return _describe(node, kind, origin_of(node), held_by)
 
 
-def describe_lease(node: Node, holder: Holder) -> Entry:
-    return _describe(node, "lease", holder[4], [_who(holder)])
+def describe_lease(node: Node, lease: LeaseInfo) -> Entry:
+    holder, _, origin = lease
+    return _describe(node, "lease", origin, [_who(holder)])
 
 
 def _describe(node: Node, kind: Kind, origin: Origin | None, held_by: list[str]) -> Entry:
-    is_owned = node.owner is not PROCESS
+    owner = node.owner
     return Entry(
         kind,
         node.name,
         node.serial,
-        node.owner.name if is_owned else None,
-        node.owner.serial if is_owned else None,
+        owner and owner.name,
+        owner and owner.serial,
         tuple(need.serial for need in node.needs),
         tuple(held_by),
         () if origin is None else lines(origin.stack),
@@ -67,11 +71,11 @@ def _relation(user: Node, node: Node) -> str:
     return "its child" if user.owner is node else "its share" if user.is_share else "its dependant"
 
 
-def _who(holder: Holder) -> str:
-    ident, task = holder[:2]
-    if ident is None:
+def _who(holder: Holder | None) -> str:
+    if holder is None:
         return "queued work"
-    if (get_name := getattr(task, "get_name", None)) is not None:
-        return f"task {get_name()!r}"
+    if (task := holder.task_name) is not None:
+        return f"task {task!r}"
+    ident = holder.ident
     names = (f"thread {thread.name!r}" for thread in threading.enumerate() if thread.ident == ident)
     return next(names, "a thread that has ended")

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, TypeVar, cast
 
 from .._errors import LifeguardError
-from .._gate import current_task
+from .._gate.holder import current_task
 from .._stdlib import get_frame
 from ._allow import Allow
 from ._entry import Entry

@@ -6,8 +6,8 @@ different threads and tasks do not answer for each other. A new thread has no co
 is charged to every block that could have started it, and is judged by the last of them to end.
 
 The core calls the recorder from any thread and from inside the collector. So nothing here takes a
-lock, and shared dicts are copied with `list()` before they are walked. Once installed, the recorder
-stays: removing it would race with those calls. While there is no account it records nothing.
+lock, and shared dicts are copied with `list()` before they are walked. While there is no account,
+the core does not call it at all.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from .._core.node import DONE, LIVE, Node, all_nodes
-from .._core.state import here, process
-from .._gate import current_task
+from .._core.node import Node
+from .._core.process import process
+from .._gate import gate
+from .._gate.holder import current_task
+from .._gate.terms import DONE
 from ._allow import Allow
 from ._stack import Stack, capture, lines, users_line
 
@@ -49,6 +51,21 @@ class Trace:
         line = users_line(lines(self.closer or ()))
         return None if line is None else str(line)
 
+    def on_drop(self, node: Node, is_leak: bool) -> bool:
+        """The open handle was collected. True if that is reported, in place of a warning."""
+        self.closer = ()  # the line that the collector interrupted would only mislead
+        origin = self.origin
+        if origin is None or node.options.leak or not is_leak:
+            return False
+        self.dropped = True
+        # Where warnings are errors, this one would fail whatever code the collector interrupted.
+        if origin.settled:
+            return True
+        return not _are_warnings_wanted() and any(
+            not (account.judged or account.allow.matches(node.name, origin.stack))
+            for account in origin.accounts
+        )
+
 
 class Account:
     def __init__(self, allow: Allow) -> None:
@@ -62,7 +79,7 @@ class Account:
         nodes[node] = None
         if len(nodes) > self._prune_at:
             for old in list(nodes):
-                if old.stage == DONE and not (old.trace and old.trace.dropped):
+                if old.state == DONE and not (old.trace and old.trace.dropped):
                     nodes.pop(old, None)
             self._prune_at = max(_PRUNE_AT, 2 * len(nodes))
 
@@ -76,20 +93,21 @@ class Block(Account):
     def __init__(self, allow: Allow) -> None:
         super().__init__(allow)
         self._enclosing = _blocks_here()
-        self._thread = here.thread
+        self._thread = this_thread()
         self._on_main = _is_main_thread()
         self._in_task = current_task() is not None
-        recorder.start()
         _open_blocks[self] = None
+        recorder.switch()
         _context.set((*self._enclosing, self))
 
     def leave(self) -> None:
         del _open_blocks[self]
+        recorder.switch()
         _context.set(_blocks_here())
 
     def may_have_started(self) -> bool:
         """Whether the current code, which is in no block, could be working for this one."""
-        if here.thread is self._thread:
+        if this_thread() == self._thread:
             return not self._in_task  # its own tasks inherit its context
         return self._on_main or not _is_main_thread()
 
@@ -106,6 +124,10 @@ def _blocks_here() -> tuple[Block, ...]:
     return tuple(block for block in _context.get() if block in _open_blocks)
 
 
+def this_thread() -> object:
+    return gate.current_holder()[:2]
+
+
 def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
@@ -118,15 +140,22 @@ def _are_warnings_wanted() -> bool:
 
 class _Recorder:
     def __init__(self) -> None:
-        self.ambient: Account | None = None
+        self._ambient_account: Account | None = None
 
-    def start(self) -> None:
-        """Hear of new handles, and of leases on the existing ones."""
-        process.observer = self
-        for node in all_nodes():
-            node.slow = True
-            if node.closed and node.trace is None:
-                node.trace = Trace(None, ())
+    @property
+    def ambient(self) -> Account | None:
+        return self._ambient_account
+
+    @ambient.setter
+    def ambient(self, account: Account | None) -> None:
+        self._ambient_account = account
+        self.switch()
+
+    def switch(self) -> None:
+        """Hear from the core if, and only if, there is an account."""
+        # Another thread may open or close one meanwhile, so look again after each change.
+        while (is_wanted := bool(_open_blocks or self._ambient())) != (process.observer is self):
+            process.observe(self if is_wanted else None)
 
     def _ambient(self) -> tuple[Account, ...]:
         ambient = self.ambient
@@ -138,7 +167,7 @@ class _Recorder:
         if _open_blocks:
             blocks = _blocks_here() or [b for b in list(_open_blocks) if b.may_have_started()]
             accounts = (*accounts, *blocks)
-        return Origin(capture(), accounts, here.thread) if accounts else None
+        return Origin(capture(), accounts, this_thread()) if accounts else None
 
     def _charge(self, node: Node) -> Origin | None:
         if (origin := self.origin()) is not None:
@@ -151,36 +180,16 @@ class _Recorder:
     def made(self, node: Node) -> None:
         if (origin := self._charge(node)) is not None:
             node.trace = Trace(origin)
-            node.slow = True
 
     def leased(self, node: Node) -> Origin | None:
         return self._charge(node)
 
-    def closed(self, nodes: list[Node]) -> None:
-        is_on = bool(_open_blocks or self._ambient())
-        stack: Stack | None = None if is_on else ()
+    def closing(self, nodes: list[Node]) -> None:
+        stack = capture() if nodes else ()
         for node in nodes:
-            if node.trace is None and is_on and node.stage == LIVE:
-                node.trace = Trace(None)
-            if node.trace is not None and node.trace.closer is None:
-                node.trace.closer = stack = capture() if stack is None else stack
-
-    def dropped(self, node: Node) -> bool:
-        trace: Trace | None = node.trace
-        if trace is None:
-            return False
-        trace.closer = ()  # the line that the collector interrupted would only mislead
-        origin, options = trace.origin, node.options
-        if origin is None or options.leak or not options.warn or node.resource.destroy is None:
-            return False
-        trace.dropped = True
-        # Where warnings are errors, this one would fail whatever code the collector interrupted.
-        if origin.settled:
-            return True
-        return not _are_warnings_wanted() and any(
-            not (account.judged or account.allow.matches(node.name, origin.stack))
-            for account in origin.accounts
-        )
+            node.trace = node.trace or Trace(None)
+            if node.trace.closer is None:
+                node.trace.closer = stack
 
 
 recorder = _Recorder()

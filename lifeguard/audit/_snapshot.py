@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from .._core.node import DONE, above, all_nodes
-from .._core.sweep import by_age
+from .._core.node import above, by_age
+from .._gate import gate
 from ._entry import Entry, describe_handle
 from ._formats import dot, json_document, record
 from ._text import tree
@@ -35,7 +35,7 @@ def snapshot() -> Snapshot:
     A handle that is made or destroyed meanwhile may be left out, but the owner and needs of each
     one that is listed are listed too.
     """
-    nodes = above(node for node in all_nodes() if node.stage != DONE and not node.is_invalid)
+    nodes = above(gate.nodes())
     return Snapshot(
         tuple(
             describe_handle(node, "closed" if node.closed else "open")

@@ -10,13 +10,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
-from .._core.node import DONE, Node, above
+from .._core.node import Node, above, by_age
 from .._core.stacks import current_frames
-from .._core.state import here
-from .._core.sweep import by_age
-from .._gate import Holder, current_task
+from .._gate import gate
+from .._gate.terms import DONE, INHERITED, LeaseInfo
 from ._entry import Entry, describe_handle, describe_lease
-from ._recorder import Account, Origin, origin_of
+from ._recorder import Account, Origin, origin_of, this_thread
 from ._threads import ThreadWatch
 
 GRACE = 1.0  # seconds for work that another thread or task is seen to be doing
@@ -31,7 +30,7 @@ class Charge(NamedTuple):
 
     node: Node
     origin: Origin
-    lease: Holder | None
+    lease: LeaseInfo | None
 
     @property
     def is_dropped(self) -> bool:
@@ -42,12 +41,12 @@ def charges(account: Account) -> Iterator[Charge]:
     for node in list(account.nodes):
         origin = origin_of(node)
         is_unclosed = origin is not None and (node.trace.dropped or not node.closed)
-        if is_unclosed and origin and account.answers_for(origin) and not node.is_parents:
+        if is_unclosed and origin and account.answers_for(origin) and node.skip != INHERITED:
             yield Charge(node, origin, None)
         if node.busy and not node.is_invalid:
-            for holder in node.holders():
-                if (note := holder[4]) is not None and account.answers_for(note):
-                    yield Charge(node, note, holder)
+            for holder, role, note in node.leases():
+                if note is not None and account.answers_for(note):
+                    yield Charge(node, note, (holder, role, note))
 
 
 def _suspects(account: Account) -> list[Charge]:
@@ -74,17 +73,20 @@ def _suspects(account: Account) -> list[Charge]:
 
 def _patience(suspects: list[Charge]) -> float:
     """How long it is worth waiting for these to go."""
-    task, patience = current_task(), 0.0
+    me, patience = gate.current_holder(), 0.0
     for _, origin, lease in (charge for charge in suspects if not charge.is_dropped):
         if lease is None:
-            is_elsewhere = origin.thread is not here.thread
+            is_elsewhere = origin.thread != this_thread()
         else:
-            _, holding_task, on_this_thread, _, _ = lease
-            is_elsewhere = not on_this_thread or (task is not None and holding_task is not task)
+            holder = lease[0]
+            is_elsewhere = holder is None or not holder.shares_stack_with(me)
+            is_elsewhere |= (
+                holder is not None and me.task is not None and holder.task is not me.task
+            )
         if is_elsewhere:
             return GRACE
         patience = _MOMENT
-    return patience if patience and (task or len(current_frames()) > 1) else 0.0
+    return patience if patience and (me.task or len(current_frames()) > 1) else 0.0
 
 
 def trial(
@@ -154,12 +156,12 @@ def _report(leaks: list[Charge]) -> list[Entry]:
             entries.append(describe_lease(leak.node, leak.lease))
         else:
             entries.append(describe_handle(leak.node, "dropped" if leak.is_dropped else "open"))
-    queue = list(dict.fromkeys(leak.node for leak in leaks if leak.node.stage != DONE))
+    queue = list(dict.fromkeys(leak.node for leak in leaks if leak.node.state != DONE))
     seen = set(queue)
     for node in queue:
         if node.closed and node not in handles:
             entries.append(describe_handle(node, "closed"))
-        for other in (node.owner, *node.needs):
+        for other in node.edges():
             if other.closed and other not in seen:
                 seen.add(other)
                 queue.append(other)

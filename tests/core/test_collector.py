@@ -5,6 +5,7 @@ import gc
 import logging
 import threading
 import warnings
+import weakref
 
 import pytest
 
@@ -53,8 +54,9 @@ def test_only_a_scope_keeps_its_children(gone):
 
 def test_scope_lets_go_of_closed_children(gone):
     with Scope() as scope:
-        gone("a", owner=scope).close()
-        assert (scope.refs, scope._owned) == (1, {})
+        child = weakref.ref(gone("a", owner=scope))
+        child().close()
+        assert (scope.refs, child()) == (1, None)
 
 
 def test_lease_keeps_its_handle(gone):

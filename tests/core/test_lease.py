@@ -199,7 +199,7 @@ INTERRUPTS = """
                 stuck += handle.leases
         stuck += handle.leases + PythonLease.count
         if sys.argv[1] == "locked":
-            stuck += len(handle._node.options.lock._tickets)
+            stuck += len(handle._node.lock._holders())
     print(stuck)
 """
 

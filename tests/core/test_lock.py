@@ -42,7 +42,7 @@ def test_lock_is_reentrant_and_released_from_any_thread(gone):
         with lock, handle.lease():
             lease = share.lease()
         waiter = in_thread(lambda: handle.lease().release())
-        until(lambda: len(lock._tickets) == 2)
+        until(lambda: lock._waiting == 1)
         assert not waiter.done()
         in_thread(lease.release).result(LIMIT)
         waiter.result(LIMIT)
@@ -63,7 +63,7 @@ def test_close_turns_away_a_lease_that_waits_for_the_lock(gone):
     handle = gone("a", lock=lock)
     with lock:
         waiter = in_thread(handle.lease)
-        until(lambda: len(lock._tickets) == 2)
+        until(lambda: lock._waiting == 1)
         handle.close()
         assert gone == ["a"]
         with pytest.raises(ClosedError):
@@ -94,7 +94,7 @@ def test_cancel_hook_does_without_no_other_lock(gone):
     with gone("a") as handle, gone("other", lock=lock) as other, handle.lease(on_cancel=hook):
         with lock:
             canceller = in_thread(handle.cancel)
-            until(lambda: len(lock._tickets) == 2)
+            until(lambda: lock._waiting == 1)
             assert gone == []
         canceller.result(LIMIT)
 
@@ -143,7 +143,7 @@ def test_a_destructors_branch_of_a_closed_handle_takes_its_lock(handoff, gone):
         with (trunk := need.lease()):
             branch = trunk.branch(handoff=handoff)
         with branch:
-            gone.append(lock._held_here())
+            gone.append(bool(lock._holders()))
 
     lock = Lock()
     need = gone("need", lock=lock)

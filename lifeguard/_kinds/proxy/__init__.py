@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any, Literal, TypeVar, cast
 
-from ..._core.handle import Handle, HandleLike
-from ..._core.lock import Lock
+from ..._core.lock import Limit, Lock
 from ..._core.options import runs_later, wrong_type
+from ..._handle import Handle, HandleLike
 from .family import Family, closeable_role
 from .forwarding import Proxy
 
@@ -23,7 +23,7 @@ def proxy(
     children: Iterable[type] = (),
     name: str | None = None,
     owner: HandleLike | None = None,
-    lock: Lock | None = None,
+    lock: Lock | Limit | None = None,
     destroy_on: Handle[Any] | Literal["off-loop"] | None = None,
 ) -> T:
     """Make an object from another package safe to close while it is in use.

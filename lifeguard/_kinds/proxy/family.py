@@ -8,8 +8,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
 
-from ..._core.handle import Handle
 from ..._errors import ClosedError
+from ..._handle import Handle
 from .forwarding import Proxy, closeable_class, iterator_class
 
 # A proxy passes `setattr` on to its object, so its own slots are filled through their descriptors.

@@ -13,7 +13,7 @@ from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ..._core.guarded import guarded
-from ..._core.handle import Closeable, Handle
+from ..._handle import Closeable, Handle
 
 if TYPE_CHECKING:
     from .family import Member

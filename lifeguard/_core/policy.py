@@ -1,0 +1,95 @@
+"""What the gate calls when a case is not the plain one. `_gate/terms.py` says when."""
+
+import sys
+from functools import partial
+from typing import Any, NoReturn
+
+from .._errors import ClosedError
+from .._gate import gate
+from .._gate.request import current_request
+from .._gate.terms import CALL, PIN, Wake
+from .cancel import cancel_lease, disarm
+from .collector import as_collector
+from .link import close_dropped
+from .lock import wait_in_line
+from .node import Node, above, acting, is_cut_off, silent_end
+from .options import PLAIN
+from .process import process
+from .sweep import wake_aside
+
+__all__ = ["PLAIN", "as_collector", "disarm"]
+
+aside = wake_aside
+cancel = cancel_lease
+dropped = partial(as_collector, close_dropped)
+
+
+def refused(handle: Any, on_cancel: Wake | None, handoff: bool) -> Any:
+    if handoff:  # queued work would outlive the destructor or hook that queued it
+        raise handle._node.refusal()
+    return _lease_for_cleanup(handle._node, handle._node.lock)
+
+
+def _lease_for_cleanup(node: Node, lock: object) -> Any:
+    """A destructor or hook may lease what its node depends on, and any library."""
+    actors = [actor for actor, _ in acting()]
+    has_right = actors and (node.is_library or node in above(actors)) and not node.is_invalid
+    if has_right and (pin := gate.admit(node, PIN, lock)) is not None:
+        return _or_release(pin)
+    raise node.refusal()
+
+
+def lease_without_lock(handle: Any) -> Any:
+    if (lease := gate.admit(handle._node, CALL, None, handle)) is None:
+        return _lease_for_cleanup(handle._node, None)
+    return _or_release(lease)
+
+
+def _or_release(lease: Any) -> Any:
+    try:
+        return admitted(lease, None)
+    except BaseException:
+        lease.release()
+        raise
+
+
+def admitted(lease: Any, on_cancel: Wake | None) -> Any:
+    node = lease._node
+    if lease._in_line:
+        wait_in_line(lease)
+    if not lease._held:  # a close turned it away
+        return _lease_for_cleanup(node, node.lock)
+    if node.tracked and lease._holder is not None:
+        _tell_of_use(node)
+    if lease._role == CALL:
+        if (observer := process.observer) is not None:
+            lease._set_note(observer.leased(node))
+        if on_cancel is not None and (request := current_request.get()) is not None:
+            request._cover(lease)
+    return lease
+
+
+def entered(lease: Any) -> None:
+    if lease._in_line:
+        wait_in_line(lease)
+    if (node := lease._node) is not None and node.tracked:
+        _tell_of_use(node)
+
+
+def _tell_of_use(node: Node) -> None:
+    if (on_use := node.options.on_use) is not None:
+        on_use()
+
+
+def lapsed(node: Node) -> NoReturn:
+    if node.is_invalid or is_cut_off():
+        raise node.refusal()
+    raise ClosedError(f"this lease on {node.name!r} has been released")
+
+
+def cut_off() -> None:
+    if is_cut_off():
+        raise silent_end()
+
+
+gate.set_policy(sys.modules[__name__])

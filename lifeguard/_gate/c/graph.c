@@ -1,0 +1,527 @@
+/* The transitions of nodes and edges. */
+
+#include "gate.h"
+
+#define DESTRUCTORS_STACK 40
+
+#if PY_VERSION_HEX < 0x030C0000
+#define STACK_LEFT(state) ((state)->recursion_remaining)
+#else
+#define STACK_LEFT(state) ((state)->py_recursion_remaining)
+#endif
+
+/* It owns a reference to each node, which the collector cannot see and finalization never drops. */
+static Link registry = {&registry, &registry};
+
+static Edge *
+new_edge(Node *from, PyObject *to, Edge *older)
+{
+    Edge *edge = PyMem_New(Edge, 1);
+    if (edge == NULL) {
+        free_edges(older);
+        return (Edge *)PyErr_NoMemory();
+    }
+    *edge = (Edge){{NULL, NULL}, from, (Node *)Py_NewRef(to), older};
+    return edge;
+}
+
+static int
+check_nodes(PyObject *nodes)
+{
+    int is_sound = PyTuple_CheckExact(nodes) || PyList_CheckExact(nodes);
+    for (Py_ssize_t i = 0; is_sound && i < PySequence_Fast_GET_SIZE(nodes); i++) {
+        is_sound = PyObject_TypeCheck(PySequence_Fast_GET_ITEM(nodes, i), &NodeType);
+    }
+    if (!is_sound) {
+        PyErr_SetString(PyExc_TypeError, "not a tuple or list of nodes");
+    }
+    return is_sound ? 0 : -1;
+}
+
+static Node *
+first_closed(PyObject *owner, PyObject *others)
+{
+    if (owner != Py_None && current((Node *)owner)->state != OPEN) {
+        return (Node *)owner;
+    }
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(others); i++) {
+        Node *other = current((Node *)PySequence_Fast_GET_ITEM(others, i));
+        if (other->state != OPEN) {
+            return other;
+        }
+    }
+    return NULL;
+}
+
+static PyObject *
+link_node(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("NOnOO", args, count) < 0 || check_nodes(args[3]) < 0 ||
+        (args[4] != Py_None && check_nodes(args[4]) < 0)) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0];
+    Handle *handle = (Handle *)args[1];
+    PyObject *owner = args[2], *needs = args[3], *check = args[4];
+    if (!PyObject_TypeCheck(handle, &HandleType) || handle->node || node->registered.next) {
+        return PyErr_Format(PyExc_TypeError, "a handle cannot be initialised twice");
+    }
+    Edge *owner_edge = NULL, *need_edges = NULL;
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(needs); i++) {
+        if (!(need_edges = new_edge(node, PySequence_Fast_GET_ITEM(needs, i), need_edges))) {
+            return NULL;
+        }
+    }
+    if (owner != Py_None && !(owner_edge = new_edge(node, owner, NULL))) {
+        free_edges(need_edges);
+        return NULL;
+    }
+
+    Transition transition = begin(NULL);
+    Node *closed = check == Py_None ? first_closed(owner, needs) : first_closed(Py_None, check);
+    if (closed == NULL) {
+        if (check != Py_None && !PySequence_Fast_GET_SIZE(check) && first_closed(owner, needs)) {
+            node->state = CLOSED;
+        }
+        node->owner = owner_edge;
+        node->needs = need_edges;
+        EACH_EDGE(edge, node) {
+            ring_append(&edge->to->dependants, &edge->link);
+        }
+        ring_append(&registry, &((Node *)Py_NewRef(node))->registered);
+        if (owner_edge != NULL) {
+            node->off_loop |= owner_edge->to->off_loop;
+            node->handle = owner_edge->to->keeps_alive ? Py_NewRef(handle) : NULL;
+        }
+        handle->node = (Node *)Py_NewRef(node);
+    }
+    end(&transition);
+
+    if (closed != NULL) {
+        free_edges(owner_edge);
+        free_edges(need_edges);
+    }
+    return Py_NewRef(OR_NONE(closed));
+}
+
+/* Append a node to a list of those that have been seen, unless it has. */
+static int
+visit(PyObject *list, Node *node)
+{
+    if (node->seen) {
+        return 0;
+    }
+    node->seen = PyList_Append(list, (PyObject *)node) == 0;
+    return node->seen ? 0 : -1;
+}
+
+static void
+forget_seen(PyObject *list)
+{
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
+        ((Node *)PyList_GET_ITEM(list, i))->seen = 0;
+    }
+}
+
+/* Out of memory, the answer is yes, which is the safe one for both callers. */
+static int
+depends_on(Node *node, Node *target)
+{
+    if (node == target || ring_is_empty(&target->dependants)) {
+        return node == target;
+    }
+    PyObject *queue = PyList_New(0);
+    int status = queue ? visit(queue, node) : -1;
+    for (Py_ssize_t i = 0; status == 0 && !target->seen && i < PyList_GET_SIZE(queue); i++) {
+        Node *each = (Node *)PyList_GET_ITEM(queue, i);
+        EACH_EDGE(edge, each) {
+            status |= visit(queue, edge->to);
+        }
+    }
+    int found = status < 0 || target->seen;
+    if (queue != NULL) {
+        forget_seen(queue);
+        Py_DECREF(queue);
+    }
+    PyErr_Clear();
+    return found;
+}
+
+static PyObject *
+relink(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("NnnOO", args, count) < 0) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0], *old = (Node *)OR_NULL(args[1]), *new = (Node *)OR_NULL(args[2]);
+    long kind = PyLong_AsLong(args[3]), answer = RELINKED;
+    Edge *added = NULL, *removed = NULL;
+    PyObject *destroy = NULL, *handle = NULL;
+    if (PyErr_Occurred() || (new != NULL && !(added = new_edge(node, args[2], NULL)))) {
+        return NULL;
+    }
+
+    Transition transition = begin(NULL);
+    if (current(node)->state > CLOSED || !is_usable(node) ||
+        (new && current(new)->state > (kind == NEED_EVEN_IF_CLOSED ? CLOSED : OPEN))) {
+        answer = REFUSED;
+    }
+    else if (new != NULL && depends_on(new, node)) {
+        answer = CYCLE;
+    }
+    else if (kind == NEED || kind == NEED_EVEN_IF_CLOSED) {
+        for (Edge **at = &node->needs; old != NULL && *at != NULL; at = &(*at)->older) {
+            if ((*at)->to == old) {
+                removed = *at;
+                *at = removed->older;
+                removed->older = NULL;
+                break;
+            }
+        }
+        if (added != NULL) {
+            added->older = node->needs;
+            node->needs = added;
+        }
+    }
+    else {
+        if (kind == TRANSFER && node->skip != INHERITED) {
+            destroy = node->destroy;
+            node->destroy = Py_XNewRef(OR_NULL(args[4]));
+            node->skip = TRANSFERRED;
+        }
+        removed = node->owner;
+        handle = node->handle;
+        node->owner = added;
+        node->handle = NULL;
+        node->off_loop |= new != NULL && new->off_loop;
+    }
+    if (removed != NULL) {
+        ring_remove(&removed->link);
+    }
+    if (answer == RELINKED && added != NULL) {
+        ring_append(&new->dependants, &added->link);
+    }
+    end(&transition);
+
+    free_edges(answer == RELINKED ? removed : added);
+    Py_XDECREF(destroy);
+    Py_XDECREF(handle);
+    return PyLong_FromLong(answer);
+}
+
+static void
+close_node(Transition *transition, Node *node)
+{
+    if (current(node)->state == OPEN) {
+        node->state = CLOSED;
+    }
+    /* A lease that is only in line frees no place, so turning it away admits no other. */
+    if (node->lock != NULL) {
+        EACH(at, &node->leases) {
+            if (ITEM(Lease, on_node, at)->state == WAITING) {
+                end_lease(transition, ITEM(Lease, on_node, at), 0);
+            }
+        }
+    }
+}
+
+static int
+by_age(const void *one, const void *other)
+{
+    return (*(Node *const *)one)->serial < (*(Node *const *)other)->serial ? -1 : 1;
+}
+
+static PyObject *
+mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    PyObject *found;
+    if (check_arguments("OO", args, count) < 0 || check_nodes(args[0]) < 0 ||
+        (found = PyList_New(0)) == NULL) {
+        return NULL;
+    }
+    int status = 0, in_order = 1;
+    Py_ssize_t previous = 0;
+
+    Transition transition = begin(NULL);
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(args[0]); i++) {
+        status |= visit(found, (Node *)PySequence_Fast_GET_ITEM(args[0], i));
+    }
+    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(found); i++) {
+        Node *node = (Node *)PyList_GET_ITEM(found, i);
+        close_node(&transition, node);
+        in_order &= previous < node->serial;
+        previous = node->serial;
+        if (args[1] == Py_True) {
+            EACH(at, &node->dependants) {
+                Edge *edge = ITEM(Edge, link, at);
+                status |= edge == edge->from->owner ? visit(found, edge->from) : 0;
+            }
+        }
+    }
+    forget_seen(found);
+    end(&transition);
+
+    if (!in_order) {
+        qsort(&PyList_GET_ITEM(found, 0), PyList_GET_SIZE(found), sizeof(Node *), by_age);
+    }
+    if ((call_waiters(&transition, WAKE_HERE) | status) < 0) {
+        Py_CLEAR(found);
+    }
+    return found;
+}
+
+/* Returns the destructor to call, if any, through `destructor`. */
+static int
+claim(Node *node, Lease *lease, PyObject **destructor)
+{
+    Transition transition = begin(NULL);
+    int is_ready = current(node)->state == CLOSED && node->skip != ABANDONED &&
+                   ring_is_empty(&node->dependants) && !is_busy(node);
+    if (is_ready) {
+        node->state = DESTROYING;
+        lease->generation = generation;
+        ring_append(&node->leases, &lease->on_node);
+        hold(lease);
+        *destructor = node->skip == INHERITED ? NULL : node->destroy;
+    }
+    end(&transition);
+    return is_ready;
+}
+
+/* Freeing a value may be part of destroying it, so that comes while the edges still hold. */
+static void
+let_go_of_value(Node *node)
+{
+    PyObject *value = NULL, *destructor = NULL;
+    Transition transition = begin(node);
+    if (current(node)->skip != INHERITED) {
+        value = node->value, destructor = node->destroy;
+        node->value = node->destroy = NULL;
+    }
+    end(&transition);
+    Py_XDECREF(value);
+    Py_XDECREF(destructor);
+}
+
+static int
+finish(Node *node, Lease *lease)
+{
+    PyObject *garbage[4] = {NULL};
+    Transition transition = begin(NULL);
+    current(node);
+    EACH_EDGE(edge, node) {
+        ring_remove(&edge->link);
+    }
+    node->state = DONE;
+    if (node->skip != INHERITED) {
+        PyObject **fields[] = {&node->options, &node->handle, &node->kept};
+        for (size_t i = 0; i < Py_ARRAY_LENGTH(fields); i++) {
+            garbage[i] = *fields[i];
+            *fields[i] = NULL;
+        }
+        node->options = Py_NewRef(plain_options);
+        ring_remove(&node->registered);
+        garbage[3] = (PyObject *)node;
+    }
+    end_lease(&transition, lease, 0);
+    take_waiters(&transition, &node->waiters);
+    end(&transition);
+
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(garbage); i++) {
+        Py_XDECREF(garbage[i]);
+    }
+    return call_waiters(&transition, WAKE_HERE);
+}
+
+static int
+report(PyObject *sweep, Node *node)
+{
+    Error error = set_aside();
+    PyErr_NormalizeException(&error.type, &error.value, &error.traceback);
+    if (error.traceback != NULL) {
+        PyException_SetTraceback(error.value, error.traceback);
+    }
+    int status = status_of(PyObject_CallMethod(sweep, "failed", "OO", node, error.value));
+    Py_XDECREF(error.type);
+    Py_XDECREF(error.value);
+    Py_XDECREF(error.traceback);
+    return status;
+}
+
+static PyObject *
+destroy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("NO", args, count) < 0) {
+        return NULL;
+    }
+    if (STACK_LEFT(PyThreadState_Get()) < DESTRUCTORS_STACK) {
+        return PyErr_Format(PyExc_RecursionError, "too little stack is left to run a destructor");
+    }
+    Node *node = (Node *)args[0];
+    PyObject *holder = current_holder(), *destructor = NULL;
+    Lease *lease = holder ? new_lease(node, ROLE_CLEANUP, NULL, NULL, holder) : NULL;
+    if (lease == NULL) {
+        return NULL;
+    }
+    int status = 0, claimed = claim(node, lease, &destructor);
+    /* Once claimed, the destructor and the value change only on this thread. */
+    if (destructor != NULL && status_of(PyObject_CallOneArg(destructor, node->value)) < 0) {
+        status = report(args[1], node);
+    }
+    if (claimed) {
+        let_go_of_value(node);
+        status |= finish(node, lease);
+    }
+    lease->finished = lease->kept == NULL;
+    Py_DECREF(lease);
+    return status < 0 ? NULL : PyBool_FromLong(claimed);
+}
+
+static int
+is_leased_elsewhere(Node *node, PyObject *me)
+{
+    EACH(at, &node->leases) {
+        Lease *lease = ITEM(Lease, on_node, at);
+        if (lease->state == HELD && !shares_stack(lease->holder, me)) {
+            return 1;
+        }
+    }
+    return 0;
+}
+
+static PyObject *
+detach(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    PyObject *me, *former = NULL;
+    if (check_arguments("NNO", args, count) < 0 || (me = current_holder()) == NULL) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0], *resource = (Node *)args[1];
+
+    Transition transition = begin(NULL);
+    current(resource);
+    int is_alone = current(node)->state == OPEN && ring_is_empty(&node->dependants) &&
+                   (resource == node || (resource->state != OPEN &&
+                                         resource->dependants.next == resource->dependants.previous)) &&
+                   !is_leased_elsewhere(node, me) && !is_leased_elsewhere(resource, me);
+    if (is_alone) {
+        if (resource->skip != INHERITED) {
+            former = resource->destroy;
+            resource->destroy = Py_XNewRef(OR_NULL(args[2]));
+            resource->skip = DETACHED;
+        }
+        close_node(&transition, node);
+    }
+    end(&transition);
+
+    Py_DECREF(me);
+    Py_XDECREF(former);
+    return call_waiters(&transition, WAKE_HERE) < 0 ? NULL : PyBool_FromLong(is_alone);
+}
+
+static PyObject *
+abandon(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("N", args, count) < 0) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0];
+    Transition transition = begin(node);
+    if (current(node)->state <= CLOSED && (node->skip == 0 || node->skip == TRANSFERRED)) {
+        node->skip = ABANDONED;
+    }
+    end(&transition);
+    Py_RETURN_NONE;
+}
+
+static int
+leave_with(Lease *lease, Node *node, PyObject *old)
+{
+    if (lease->state != HELD || lease->node == NULL || !depends_on(lease->node, node)) {
+        return 0;
+    }
+    if (lease->kept == NULL && (lease->kept = PyList_New(0)) == NULL) {
+        return -1;
+    }
+    return PyList_Append(lease->kept, old);
+}
+
+static int
+leave_with_leases(Node *node, PyObject *old)
+{
+    int status = 0;
+    if (ring_is_empty(&node->dependants)) {
+        EACH(at, &node->leases) {
+            status = status < 0 ? status : leave_with(ITEM(Lease, on_node, at), node, old);
+        }
+        return status;
+    }
+    for (size_t i = 0; i <= STRIPES; i++) {
+        Link *ring = i < STRIPES ? &stripes[i].leases : &acting_leases;
+        EACH(at, ring) {
+            status = status < 0 ? status : leave_with(ITEM(Lease, in_process, at), node, old);
+        }
+    }
+    return status;
+}
+
+static PyObject *
+replace(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("NOO", args, count) < 0) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0];
+    PyObject *cell = args[1], *old = NULL;
+    if (!PyList_CheckExact(cell) || PyList_GET_SIZE(cell) != 1) {
+        return PyErr_Format(PyExc_TypeError, "not a list of one");
+    }
+    int status = 0;
+
+    Transition transition = begin(NULL);
+    int in_time = current(node)->state <= CLOSED && is_usable(node);
+    if (in_time) {
+        old = PyList_GET_ITEM(cell, 0);
+        status = old == Py_None ? 0 : leave_with_leases(node, old);
+        PyList_SET_ITEM(cell, 0, Py_NewRef(args[2]));
+    }
+    end(&transition);
+
+    if (status < 0) { /* a lease may still reach the old object, so that is leaked */
+        return NULL;
+    }
+    Py_XDECREF(old);
+    return PyBool_FromLong(in_time);
+}
+
+static PyObject *
+nodes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    PyObject *found = PyList_New(0);
+    int status = found ? 0 : -1;
+    Transition transition = begin(NULL);
+    EACH(at, &registry) {
+        Node *node = ITEM(Node, registered, at);
+        if (status == 0 && node->state != DONE &&
+            (node->reuse || (node->generation == generation && node->skip != INHERITED))) {
+            status = PyList_Append(found, (PyObject *)node);
+        }
+    }
+    end(&transition);
+    if (status < 0) {
+        Py_CLEAR(found);
+    }
+    return found;
+}
+
+PyMethodDef graph_functions[] = {
+    {"abandon", METHOD(abandon), METH_FASTCALL, NULL},
+    {"destroy", METHOD(destroy), METH_FASTCALL, NULL},
+    {"detach", METHOD(detach), METH_FASTCALL, NULL},
+    {"link", METHOD(link_node), METH_FASTCALL, NULL},
+    {"mark", METHOD(mark), METH_FASTCALL, NULL},
+    {"nodes", METHOD(nodes), METH_NOARGS, NULL},
+    {"relink", METHOD(relink), METH_FASTCALL, NULL},
+    {"replace", METHOD(replace), METH_FASTCALL, NULL},
+    {0},
+};

@@ -1,0 +1,210 @@
+/* A function that leases its handle arguments. */
+
+#include "gate.h"
+
+#define MOST_ARGUMENTS 24
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *function, *slowly, *first, *dict, *weak_references;
+    Py_ssize_t declared; /* only a hint to ask `slowly`, so threads may race on it */
+} Guard;
+
+/* The twin of `find_handle` in the core. Stores a new reference or NULL. */
+static int
+find_handle(PyObject *object, PyObject **handle)
+{
+    *handle = NULL;
+    if (PyLong_CheckExact(object) || object == Py_None || PyBytes_CheckExact(object) ||
+        PyFloat_CheckExact(object)) {
+        return 0;
+    }
+    if (PyObject_TypeCheck(object, &HandleType)) {
+        *handle = Py_NewRef(object);
+        return 0;
+    }
+    if (strncmp(Py_TYPE(object)->tp_name, "_cffi_backend.", 14) == 0) {
+        return 0;
+    }
+    if (PyObject_GetOptionalAttr(object, handle_name, handle) < 0) {
+        return -1;
+    }
+    if (*handle && !PyObject_TypeCheck(*handle, &HandleType)) {
+        Py_CLEAR(*handle);
+    }
+    return 0;
+}
+
+/* Whether ctypes would cut this short, if it had no type to convert it to. */
+static int
+is_wide_int(PyObject *value)
+{
+    int overflow;
+    long long number = PyLong_Check(value) ? PyLong_AsLongLongAndOverflow(value, &overflow) : 0;
+    return PyLong_Check(value) && (overflow || number > INT_MAX || number < INT_MIN);
+}
+
+/* Lease a handle. Stores its value, which stays while the lease does; or NULL, if the case is not
+ * the plain one. */
+static Lease *
+lease_plainly(PyObject *handle, PyObject **value)
+{
+    Node *node = node_of((Handle *)handle);
+    PyObject *holder = node ? current_holder() : NULL;
+    Lease *lease = holder ? new_lease(node, ROLE_CALL, node->lock, handle, holder) : NULL;
+    if (lease != NULL) {
+        Transition transition = begin_for(lease);
+        int is_plain = admit(&transition, lease, 1) && lease->place != IN_LINE && !node->tracked &&
+                       !audited;
+        *value = is_plain ? OR_NONE(node->value) : NULL;
+        end(&transition);
+    }
+    return lease;
+}
+
+static PyObject *
+call_slowly(Guard *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    PyObject *positional = PyTuple_New(count), *named = PyDict_New(), *result = NULL;
+    int status = positional && named ? 0 : -1;
+    for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
+        PyTuple_SET_ITEM(positional, i, Py_NewRef(args[i]));
+    }
+    for (Py_ssize_t i = 0; status == 0 && keywords && i < PyTuple_GET_SIZE(keywords); i++) {
+        status = PyDict_SetItem(named, PyTuple_GET_ITEM(keywords, i), args[count + i]);
+    }
+    if (status == 0) {
+        result = PyObject_CallFunctionObjArgs(self->slowly, self, positional, named, NULL);
+    }
+    Py_XDECREF(positional);
+    Py_XDECREF(named);
+    return result;
+}
+
+static PyObject *
+guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *keywords)
+{
+    Py_ssize_t count = PyVectorcall_NARGS(flagged_count), taken = 0;
+    Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    PyObject *values[MOST_ARGUMENTS + 1], *result = NULL;
+    Lease *leases[MOST_ARGUMENTS + 1];
+    int is_plain = total <= MOST_ARGUMENTS, failed = 0;
+
+    for (Py_ssize_t i = 0; is_plain && !failed && i <= total; i++) {
+        PyObject *handle;
+        values[i] = i ? args[i - 1] : self->first;
+        failed = find_handle(values[i], &handle) < 0;
+        if (handle != NULL) {
+            failed = (leases[taken] = lease_plainly(handle, &values[i])) == NULL;
+            taken += !failed;
+            is_plain = failed || (values[i] && !(i > self->declared && is_wide_int(values[i])));
+            Py_DECREF(handle);
+        }
+    }
+    if (is_plain && !failed) {
+        size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
+        result = PyObject_Vectorcall(self->function, values + 1, offered, keywords);
+    }
+    while (taken > 0) {
+        if (leave_block(leases[--taken]) < 0) {
+            Py_CLEAR(result);
+            failed = 1;
+        }
+        Py_DECREF(leases[taken]);
+    }
+    return is_plain || failed ? result : call_slowly(self, args, count, keywords);
+}
+
+static PyObject *
+guard_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    PyObject *function, *slowly, *first;
+    if (!PyArg_UnpackTuple(args, "Guard", 3, 3, &function, &slowly, &first)) {
+        return NULL;
+    }
+    Guard *self = (Guard *)type->tp_alloc(type, 0);
+    if (self != NULL) {
+        self->vectorcall = (vectorcallfunc)guard_call;
+        self->function = Py_NewRef(function);
+        self->slowly = Py_NewRef(slowly);
+        self->first = Py_NewRef(first);
+    }
+    return (PyObject *)self;
+}
+
+static PyObject *
+guard_get(Guard *self, PyObject *instance, PyObject *Py_UNUSED(owner))
+{
+    int binds = instance && instance != Py_None && Py_TYPE(self->function)->tp_descr_get;
+    return binds ? PyMethod_New((PyObject *)self, instance) : Py_NewRef(self);
+}
+
+static PyObject *
+get_forwarded(Guard *self, void *name)
+{
+    return PyObject_GetAttrString(self->function, name);
+}
+
+static int
+set_forwarded(Guard *self, PyObject *value, void *name)
+{
+    self->declared = 0;
+    return PyObject_SetAttrString(self->function, name, value);
+}
+
+static int
+guard_traverse(Guard *self, visitproc visit, void *arg)
+{
+    Py_VISIT(self->function);
+    Py_VISIT(self->slowly);
+    Py_VISIT(self->first);
+    Py_VISIT(self->dict);
+    return 0;
+}
+
+static void
+guard_dealloc(Guard *self)
+{
+    PyObject_GC_UnTrack(self);
+    PyObject_ClearWeakRefs((PyObject *)self);
+    Py_XDECREF(self->function);
+    Py_XDECREF(self->slowly);
+    Py_XDECREF(self->first);
+    Py_XDECREF(self->dict);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef guard_members[] = {
+    {"_first", T_OBJECT_EX, offsetof(Guard, first), READONLY, NULL},
+    {"_function", T_OBJECT_EX, offsetof(Guard, function), READONLY, NULL},
+    {"_declared", T_PYSSIZET, offsetof(Guard, declared), 0, NULL},
+    {0},
+};
+
+#define FORWARDED(name) {name, (getter)get_forwarded, (setter)set_forwarded, NULL, name}
+
+static PyGetSetDef guard_getset[] = {
+    {"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, NULL, NULL},
+    FORWARDED("restype"),
+    FORWARDED("argtypes"),
+    FORWARDED("errcheck"),
+    {0},
+};
+
+PyTypeObject GuardType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "lifeguard._gate.Guard",
+    .tp_basicsize = sizeof(Guard),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_vectorcall_offset = offsetof(Guard, vectorcall),
+    .tp_dictoffset = offsetof(Guard, dict),
+    .tp_weaklistoffset = offsetof(Guard, weak_references),
+    .tp_new = guard_new,
+    .tp_call = PyVectorcall_Call,
+    .tp_descr_get = (descrgetfunc)guard_get,
+    .tp_traverse = (traverseproc)guard_traverse,
+    .tp_dealloc = (destructor)guard_dealloc,
+    .tp_members = guard_members,
+    .tp_getset = guard_getset,
+};

@@ -1,0 +1,75 @@
+"""What both twins and the core agree on. `c/gate.h` repeats the numbers."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol, TypeAlias
+
+from .._errors import BusyError
+from .holder import Holder
+
+# A node's state.
+OPEN, CLOSED, DESTROYING, DONE = range(4)
+
+# Why its destructor will not run, or 0.
+DETACHED, TRANSFERRED, INHERITED, ABANDONED = range(1, 5)
+
+# A lease's role.
+CALL = 0  # a user's: refused by a closed node
+PIN = 1  # ours: granted until the node is claimed
+CALLBACK = 2  # C is calling back: granted until the node is DONE
+CLEANUP = 3  # a destructor or status function runs, and may lease what the node depends on
+HOOK = 4  # a cancel hook runs, with the same right
+
+# What `relink` answers.
+RELINKED, CYCLE, REFUSED = range(3)
+
+# How `relink` changes an edge.
+NEED, NEED_EVEN_IF_CLOSED, OWNER, TRANSFER = range(4)
+
+Wake: TypeAlias = Callable[[], object]
+
+# One lease, as others may see it: its holder (None for queued work), its role, an audit's note.
+LeaseInfo: TypeAlias = tuple[Holder | None, int, Any]
+
+# A cancelled call's `on_cancel`, under the key "function". The canceller and the release each try
+# to set the key "taken", so the hook either runs once or never starts.
+Hook: TypeAlias = dict[str, Any]
+
+
+class Reentered(BusyError):
+    """Raised only by the Python twin, to a finalizer or signal handler that came mid-transition."""
+
+
+class Policy(Protocol):
+    """What the gate asks of the core, always outside a transition. See `_core/policy.py`."""
+
+    PLAIN: Any  # the options of a node that is DONE
+
+    def refused(self, handle: Any, on_cancel: Wake | None, handoff: bool) -> Any:
+        """A closed node refused a call. Return a lease all the same, or raise."""
+
+    def admitted(self, lease: Any, on_cancel: Wake | None) -> Any:
+        """A new lease is in line, tracked, audited or in a request. Return the lease to use."""
+
+    def entered(self, lease: Any) -> None:
+        """A lease that is being entered is in line, or on a tracked node."""
+
+    def lapsed(self, node: Any) -> NoReturn:
+        """A released or inherited lease was used."""
+
+    def cancel(self, lease: Any) -> None:
+        """Implement `Lease.cancel`."""
+
+    def disarm(self, hook: Hook, may_wait: bool) -> None:
+        """A cancelled call is being released: its hook must not start, or must end first."""
+
+    def cut_off(self) -> None:
+        """The `with` block of a cancelled call has been left."""
+
+    def dropped(self, node: Any) -> None:
+        """The handle of an open node has been collected."""
+
+    def as_collector(self, function: Callable[[Any], object], argument: Any) -> None:
+        """Call a function on behalf of a collected lease."""
+
+    def aside(self, waiter: Wake) -> None:
+        """Call a waiter, but not on this thread, which is inside a callback from C."""

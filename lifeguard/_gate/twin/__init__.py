@@ -1,0 +1,37 @@
+"""The gate in Python: the specification of `c/`, written for the reader and not for speed.
+
+Read `records.py`, then the transitions in `graph.py` and `leases.py`. `transition.py` is what keeps
+each one whole, and `objects.py` has the objects that users hold.
+"""
+
+from .graph import abandon, destroy, detach, link, mark, nodes, relink, replace
+from .leases import acting, cancel, unwatch, watch
+from .objects import BaseHandle, BaseLock, Guard, Lease, admit, audit, bypass_lock
+from .records import Node, current_holder
+from .transition import postpone, set_policy
+
+__all__ = [
+    "BaseHandle",
+    "BaseLock",
+    "Guard",
+    "Lease",
+    "Node",
+    "abandon",
+    "acting",
+    "admit",
+    "audit",
+    "bypass_lock",
+    "cancel",
+    "current_holder",
+    "destroy",
+    "detach",
+    "link",
+    "mark",
+    "nodes",
+    "postpone",
+    "relink",
+    "replace",
+    "set_policy",
+    "unwatch",
+    "watch",
+]

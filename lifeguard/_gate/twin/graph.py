@@ -1,0 +1,294 @@
+"""The transitions of nodes and edges."""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from ... import _stdlib
+from ..terms import (
+    ABANDONED,
+    CLEANUP,
+    CLOSED,
+    CYCLE,
+    DESTROYING,
+    DETACHED,
+    DONE,
+    INHERITED,
+    NEED,
+    NEED_EVEN_IF_CLOSED,
+    OPEN,
+    REFUSED,
+    RELINKED,
+    TRANSFER,
+    TRANSFERRED,
+)
+from .leases import end, hold, wake
+from .records import HELD, WAITING, LeaseRecord, Node, current_holder
+from .transition import adds, changes, core, let_go, process, removes, require_stack
+
+# The frames that a destructor can count on. With fewer, it is left for a later close or the exit.
+_DESTRUCTORS_STACK = 40
+
+# Every unfinished node, and every inherited one. This is what keeps their values alive.
+_registry: dict[Node, None] = {}
+_stdlib.keep_forever(_registry)
+
+
+def link(
+    node: Node,
+    handle: Any,
+    owner: Node | None,
+    needs: tuple[Node, ...],
+    check: Iterable[Node] | None,
+) -> Any:
+    """Add a node. Returns None; or, having changed nothing, the first of `check` that is closed.
+
+    By default `check` is the owner and the needs. With `()` the caller has pinned those, and the
+    node is born closed if one of them is.
+    """
+    if hasattr(handle, "_node"):
+        raise TypeError("a handle cannot be initialised twice")
+    ref = weakref.ref(handle, partial(_dropped, node))
+    return _link(node, handle, ref, owner, needs, check)
+
+
+@adds
+def _link(
+    node: Node,
+    handle: Any,
+    ref: weakref.ref[Any],
+    owner: Node | None,
+    needs: tuple[Node, ...],
+    check: Iterable[Node] | None,
+) -> Node | None:
+    edges = [*needs] if owner is None else [owner, *needs]
+    for other in edges if check is None else check:
+        other._inherit()
+        if other._state != OPEN:
+            return other
+    if check == () and any(other.closed for other in edges):
+        node._state = CLOSED
+    node._owner, node._needs, node._ref = owner, [*needs], ref
+    try:
+        _add(node, handle)
+    except BaseException:  # the handle is about to be dropped, and its destructor needs the edges
+        _add(node, handle)
+        raise
+    return None
+
+
+def _add(node: Node, handle: Any) -> None:
+    for other in node._edges():
+        other._dependants[node] = None
+    _registry[node] = None
+    if (owner := node._owner) is not None:
+        node.off_loop = node.off_loop or owner.off_loop
+        node.handle = handle if owner.keeps_alive else None
+    handle._node = node
+
+
+def _dropped(node: Node, _: object, is_finalizing: Any = sys.is_finalizing) -> None:
+    if not is_finalizing() and node in _registry and not node.closed:
+        core.policy.dropped(node)
+
+
+def relink(node: Node, old: Node | None, new: Node | None, kind: int, destroy: Any) -> int:
+    """Remove an edge to `old` and add one to `new`; either may be None.
+
+    OWNER and TRANSFER replace the owner, whichever it is. TRANSFER also replaces the destructor.
+    """
+    return _relink(node, old, new, kind, destroy, [])
+
+
+@changes
+def _relink(
+    node: Node, old: Node | None, new: Node | None, kind: int, destroy: Any, needs: list[list[Node]]
+) -> int:
+    node._inherit()
+    if node._state > CLOSED or not node._is_usable():
+        return REFUSED
+    if new is not None:
+        new._inherit()
+        if new._state > (CLOSED if kind == NEED_EVEN_IF_CLOSED else OPEN):
+            return REFUSED
+        if _depends_on(new, node):
+            return CYCLE
+        new._dependants[node] = None
+    if kind in (NEED, NEED_EVEN_IF_CLOSED):
+        if not needs:  # worked out once, so that a repeat adds and removes no second edge
+            remaining = [*node._needs] if new is None else [*node._needs, new]
+            if old in node._needs:
+                remaining.remove(old)
+            needs.append(remaining)
+        node._needs = needs[0]
+    else:
+        let_go(node.destroy, node.handle)
+        if kind == TRANSFER and node._skip != INHERITED:
+            node.destroy, node._skip = destroy, TRANSFERRED
+        needs.append([] if node._owner is None else [node._owner])
+        old, node._owner, node.handle = next(iter(needs[0]), None), new, None
+        node.off_loop = node.off_loop or (new is not None and new.off_loop)
+    if old is not None and old not in node._edges():
+        old._dependants.pop(node, None)
+    return RELINKED
+
+
+def _depends_on(node: Node, target: Node) -> bool:
+    """Whether a path of no or more edges leads from `node` to `target`."""
+    if not target._dependants:
+        return node is target
+    queue, seen = [node], {node}
+    for each in queue:
+        fresh = set(each._edges()) - seen
+        seen |= fresh
+        queue += fresh
+    return target in seen
+
+
+@changes
+def mark(roots: list[Any], with_owned: bool) -> list[Any]:
+    """Close these nodes and, if asked, all that they own. Returns them all, oldest first."""
+    found = dict.fromkeys(roots)
+    queue: list[Node] = list(found)
+    for node in queue:
+        _close(node)
+        if with_owned:
+            for child in list(node._dependants):
+                if child._owner is node and child not in found:
+                    found[child] = None
+                    queue.append(child)
+    return sorted(queue, key=attrgetter("serial"))
+
+
+def _close(node: Node) -> None:
+    node._inherit()
+    if node._state == OPEN:
+        node._state = CLOSED
+    # All are turned away before any leaves the line, or that could hand the lock to the next.
+    waiting = [lease for lease in list(node._leases) if lease.state == WAITING]
+    for lease in waiting:
+        if lease.lock is not None:
+            lease.lock._queue.pop(lease, None)
+    for lease in waiting:
+        end(lease)
+
+
+def destroy(node: Node, sweep: Any) -> bool:
+    """Destroy a node if it is ready. An error goes to `sweep.failed`, before the node is DONE."""
+    require_stack(_DESTRUCTORS_STACK)
+    lease, called = LeaseRecord(node, CLEANUP, None, current_holder()), False
+    try:
+        if _claim(node, lease):
+            destructor = None if node._skip == INHERITED else node.destroy
+            try:
+                # One line: CPython delivers no interrupt between a store and the call after it.
+                called = True; destructor is None or destructor(node.value)  # noqa: E702  # fmt: skip
+            except BaseException as error:
+                if not called:
+                    raise
+                sweep.failed(node, error)
+            # Freeing a value may be part of destroying it, so that comes while the edges hold.
+            del destructor
+            if node.skip != INHERITED:
+                node.value = node.destroy = None
+            _finish(node, lease, called)
+        return called
+    except BaseException:
+        _finish(node, lease, called)
+        raise
+
+
+@changes
+def _claim(node: Node, lease: LeaseRecord) -> bool:
+    node._inherit()
+    if node._state != CLOSED or node._skip == ABANDONED or node._dependants or node._is_busy():
+        return False
+    node._leases[lease], node._state = None, DESTROYING
+    hold(lease)
+    return True
+
+
+@removes
+def _finish(node: Node, lease: LeaseRecord, called: bool) -> None:
+    """Make a claimed node DONE; or, if an interrupt came before its destructor, CLOSED again."""
+    node._inherit()
+    if called:
+        for other in node._edges():
+            other._dependants.pop(node, None)
+        node._state = DONE
+        if node._skip != INHERITED:
+            let_go(node.value, node.destroy, node.options, node.handle, node._kept)
+            node.value = node.destroy = node.handle = node._ref = None
+            node.options, node._kept = core.policy.PLAIN, {}
+            _registry.pop(node, None)
+    elif lease in node._leases:
+        node._state = CLOSED
+    else:
+        return
+    end(lease)
+    wake(node._waiters)
+
+
+def detach(node: Node, resource: Node, destroy: Any) -> bool:
+    """Close a reference and replace its resource's destructor, unless anyone else is using it."""
+    return _detach(node, resource, destroy, current_holder())
+
+
+@changes
+def _detach(node: Node, resource: Node, destroy: Any, me: Any) -> bool:
+    node._inherit()
+    resource._inherit()
+    if node._state != OPEN or node._dependants:
+        return False
+    if resource is not node and (resource._state == OPEN or len(resource._dependants) > 1):
+        return False
+    for lease in [*node._leases, *resource._leases]:
+        if lease.state == HELD and not (lease.holder and lease.holder.shares_stack_with(me)):
+            return False
+    if resource._skip != INHERITED:
+        let_go(resource.destroy)
+        resource.destroy, resource._skip = destroy, DETACHED
+    _close(node)
+    return True
+
+
+@adds
+def abandon(node: Node) -> None:
+    """Make sure that a node is never claimed, unless it has been."""
+    node._inherit()
+    if node._state <= CLOSED and node._skip in (0, TRANSFERRED):
+        node._skip = ABANDONED
+
+
+@adds
+def replace(node: Node, cell: list[Any], new: object) -> bool:
+    """Put an object in one of `node.kept`. False if it is too late.
+
+    C may have given the old one to any call or destructor on the node or on a dependant.
+    """
+    node._inherit()
+    if node._state > CLOSED or not node._is_usable():
+        return False
+    if (old := cell[0]) is not None:
+        leases: list[Any] = list(process().leases if node._dependants else node._leases)
+        for lease in leases:
+            if lease.state == HELD and lease.node is not None and _depends_on(lease.node, node):
+                lease.kept.append(old)
+        let_go(old)
+    cell[0] = new
+    return True
+
+
+@adds
+def nodes() -> list[Any]:
+    """Every unfinished node that this process can use, oldest first."""
+    generation = process().generation
+    return [
+        node
+        for node in list(_registry)
+        if node._state != DONE
+        and (node.reuse or (node._generation == generation and node._skip != INHERITED))
+    ]

@@ -1,0 +1,239 @@
+"""The transitions of leases and locks."""
+
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+from ..holder import Holder
+from ..terms import CALL, CALLBACK, CLEANUP, CLOSED, DESTROYING, OPEN, Hook, Wake
+from .records import HELD, RELEASED, WAITING, LeaseRecord, LockRecord, Node
+from .transition import adds, core, let_go, postpone, process, removes
+
+
+@adds
+def admit(lease: LeaseRecord, take_lock: bool, is_nested: bool) -> bool:
+    """Add a lease, which may then be waiting for its lock. False if the node refuses it."""
+    if (node := lease.node) is not None:
+        node._inherit()
+        if lease.role == CALLBACK:
+            last = DESTROYING if node._is_usable() else OPEN
+        else:
+            last = OPEN if lease.role == CALL or is_nested else CLOSED
+        if node._state > last:
+            return False
+        node._leases[lease] = None
+    if lease.lock is None or not take_lock:
+        hold(lease)
+    else:
+        if lease.role != CALL:  # a close would not turn it away, so it has to count from now
+            hold(lease)
+        _request(lease, lease.lock)
+    return True
+
+
+@adds
+def branch(lease: LeaseRecord, trunk: LeaseRecord) -> bool:
+    """Add a further lease for the same call. It shares the trunk's place in a Limit."""
+    node, lock = lease.node, lease.lock
+    assert node is not None
+    node._inherit()
+    if trunk.state != HELD or node._state > CLOSED or not node._is_usable():
+        return False
+    node._leases[lease] = None
+    hold(lease)
+    lease.call = trunk.call
+    if lock is not None and not lock._reentrant:
+        lock._inherit()
+        if trunk in lock._granted:
+            lock._granted[lease] = lock._granted[trunk]
+    return True
+
+
+def hold(lease: LeaseRecord) -> None:
+    if lease.state != WAITING:
+        return
+    process().leases[lease] = None
+    if (node := lease.node) is not None and _should_count(lease, node):
+        node._count, lease.counts, lease.state = node._count + 1, True, HELD
+    lease.state = HELD
+
+
+def _should_count(lease: LeaseRecord, node: Node) -> bool:
+    """Overlapping callbacks must not put a destructor off for ever."""
+    if node._state > CLOSED:
+        return False
+    if lease.role != CALLBACK or node._state == OPEN or node._dependants or not node._count:
+        return True
+    return any(other.role != CALLBACK for other in list(node._leases))
+
+
+@adds
+def enter(lease: LeaseRecord, holder: Holder) -> None:
+    """Give a lease a new holder, which needs the lock."""
+    if lease.state != HELD or lease.generation != process().generation:
+        return
+    former, lock = lease.holder, lease.lock
+    if lock is not None and lease in lock._granted:
+        if not lock._reentrant or (former is not None and former.shares_stack_with(holder)):
+            lock = None
+        elif former is not None:
+            _leave_lock(lease)
+    lease.holder = holder
+    if lock is not None and lease not in lock._granted:
+        _request(lease, lock)
+
+
+@removes
+def release(lease: LeaseRecord, keep_lock: bool = False) -> None:
+    """End a lease. With `keep_lock`, a second release is still to come."""
+    end(lease, keep_lock)
+
+
+def end(lease: LeaseRecord, keep_lock: bool = False) -> None:
+    lease.state = RELEASED
+    if lease.generation == process().generation:
+        process().leases.pop(lease, None)
+        if (node := lease.node) is not None:
+            node._count, lease.counts = node._count - lease.counts, False
+            node._leases.pop(lease, None)
+        if not keep_lock:
+            _leave_lock(lease)
+        if node is not None and node._state != OPEN and not node._count:
+            wake(node._waiters, aside=lease.role == CALLBACK)
+        wake(lease.waiters)
+    if lease.kept:
+        let_go(lease.kept)
+        lease.kept = []
+
+
+@adds
+def bypass_lock(lease: LeaseRecord) -> None:
+    """Let a lease that is in line do without its lock."""
+    if lease.lock is not None and lease in lease.lock._queue:
+        del lease.lock._queue[lease]
+        lease.lock = None
+        hold(lease)
+
+
+def _request(lease: LeaseRecord, lock: LockRecord) -> None:
+    lock._inherit()
+    if _may_reenter(lease, lock):
+        _grant(lease, lock, next(iter(lock._granted.values())))
+    elif _has_room(lock) and not lock._queue:
+        _grant(lease, lock, object())
+    else:
+        lock._queue[lease] = None
+
+
+def _may_reenter(lease: LeaseRecord, lock: LockRecord) -> bool:
+    """A Lock is re-entered by its thread or greenlet; if either side awaited it, by its task."""
+    if not lock._reentrant or (holder := lease.holder) is None:
+        return False
+    granted = list(lock._granted)
+    by_task = lease.by_task or any(other.by_task for other in granted)
+    return any(
+        other.holder is not None
+        and other.holder.shares_stack_with(holder)
+        and (not by_task or other.holder.task is holder.task)
+        for other in granted
+    )
+
+
+def _has_room(lock: LockRecord) -> bool:
+    return len(set(lock._granted.values())) < lock._places
+
+
+def _grant(lease: LeaseRecord, lock: LockRecord, place: object) -> None:
+    lock._granted[lease] = place
+    hold(lease)
+    wake(lease.waiters)
+    lock._queue.pop(lease, None)
+
+
+def _leave_lock(lease: LeaseRecord) -> None:
+    if (lock := lease.lock) is None:
+        return
+    lock._queue.pop(lease, None)
+    lock._granted.pop(lease, None)
+    while lock._queue:
+        first = next(iter(lock._queue))
+        if first not in lock._granted and not _has_room(lock):
+            break
+        _grant(first, lock, lock._granted.get(first, object()))
+
+
+@adds
+def is_in_line(lease: LeaseRecord) -> bool:
+    """Whether a lease has to wait. Not if its holder has been given the Lock meanwhile."""
+    if (lock := lease.lock) is None:
+        return False
+    lock._inherit()
+    if lease in lock._queue and _may_reenter(lease, lock):
+        _request(lease, lock)
+    return lease in lock._queue
+
+
+@adds
+def cancel(node: Node, which: Any, again: bool) -> list[Hook]:
+    """Flag calls as cancelled, and return their hooks; with `again`, those flagged before too.
+
+    `which` is None for all calls, a Holder for its calls, or a Lease for that one, together with
+    its branches if it is a slot's.
+    """
+    node._inherit()
+    hooks = []
+    for lease in list(node._leases):
+        if lease.state == HELD and lease.role == CALL and _is_chosen(lease, which):
+            is_new, lease.cancelled = not lease.cancelled, True
+            if (users := lease.lease()) is not None and users._on_cancel is not None:
+                users._hook = users._hook or {"function": users._on_cancel}
+                if is_new or again:
+                    hooks.append(users._hook)
+            let_go(users)
+    return hooks
+
+
+def _is_chosen(lease: LeaseRecord, which: Any) -> bool:
+    if which is None:
+        return True
+    if isinstance(which, Holder):
+        holder = lease.holder
+        return holder is not None and holder.shares_stack_with(which) and holder.task is which.task
+    return lease is which._record or (which._is_slots and lease.call is which._record.call)
+
+
+@adds
+def acting() -> list[tuple[Any, int, Holder]]:
+    """The node, role and holder of each destructor, status function and hook, oldest first."""
+    leases: list[Any] = list(process().leases)
+    return [(lease.node, lease.role, lease.holder) for lease in leases if lease.role >= CLEANUP]
+
+
+@adds
+def watch(subject: Any, key: Hashable, waiter: Wake) -> None:
+    """Call `waiter` when a closed node drains or is DONE, or a lease is granted or released.
+
+    If there is a waiter under this key already, that one stays.
+    """
+    _waiters_of(subject).setdefault(key, waiter)
+
+
+@adds
+def unwatch(subject: Any, key: Hashable, waiter: Wake) -> bool:
+    """Remove a waiter. False if it is not there, and so has been called or is about to be."""
+    waiters = _waiters_of(subject)
+    return waiters.get(key) is waiter and waiters.pop(key, None) is waiter
+
+
+def _waiters_of(subject: Any) -> dict[Hashable, Wake]:
+    if isinstance(subject, Node):
+        subject._inherit()
+        return subject._waiters
+    record: LeaseRecord = subject._record
+    return record.waiters
+
+
+def wake(waiters: dict[Hashable, Wake], aside: bool = False) -> None:
+    for key, waiter in list(waiters.items()):
+        postpone(partial(core.policy.aside, waiter) if aside else waiter)
+        del waiters[key]

@@ -1,0 +1,71 @@
+"""One handle over an object that another package builds from many."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from .._core.close import close_logging_errors
+from .._core.edges import give_owner
+from .._core.link import on_ownerless
+from .._core.node import Node, require_node
+from .._core.options import check_function, wrong_type
+from .._handle import Handle, HandleLike
+
+T = TypeVar("T")
+
+
+def adopt(
+    factory: Callable[[], T],
+    *,
+    close: Callable[[T], object] | None = None,
+    name: str | None = None,
+    owner: HandleLike | None = None,
+) -> Handle[T]:
+    """Call `factory()`, and return a handle on the result that owns the handles which it made.
+
+    Those are the ones made in the factory's own context and with no `owner`, except libraries.
+    `close(result)` is the destructor. If the factory raises, what it made is closed.
+    """
+    if not callable(factory):
+        raise wrong_type("factory", "callable", factory)
+    check_function("factory", factory)
+    if close is not None:
+        check_function("close", close)
+    if not (name is None or isinstance(name, str)):
+        raise wrong_type("name", "a string or None", name)
+    if owner is not None and (parent := require_node("owner", owner)).closed:
+        raise parent.refusal("cannot adopt: ")
+
+    made: list[Node] = []
+    is_building = True  # a task that the factory starts inherits its context, and may outlive it
+
+    def collect(node: Node) -> None:
+        if is_building and not node.is_library:
+            made.append(node)
+
+    outer, handle = on_ownerless.get(), None
+    try:
+        on_ownerless.set(collect)
+        result = factory()
+        is_building = False
+        on_ownerless.set(outer)
+        if result is None:
+            raise ValueError("the factory returned None; it must return the object to guard")
+        handle = Handle(result, close or _nothing, name=name, owner=owner)
+        for node in made:
+            if node.owner is None and not give_owner(node, handle._node):
+                raise handle._node.refusal("cannot adopt: ")
+        return handle
+    except BaseException:
+        is_building = False
+        on_ownerless.set(outer)
+        orphans = [node for node in made if node.owner is None]
+        close_logging_errors(orphans if handle is None else [handle._node, *orphans])
+        raise
+    finally:
+        made.clear()
+
+
+def _nothing(_result: object) -> None:
+    """A destructor, so that dropping the handle unclosed is warned of."""
