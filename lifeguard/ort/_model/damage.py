@@ -54,7 +54,7 @@ def _incomplete(file: BinaryIO, failure: str) -> str | None:
     file.seek(0)
     start = file.read(8)
     if start[4:] == _ORT_MAGIC:
-        damaged = "verification failed" in failure
+        damaged = "verification failed" in failure or "Invalid ORT format" in failure
         return f"is cut short or damaged, at {size} bytes" if damaged else None
     if not start.startswith(_ONNX_START):
         return None

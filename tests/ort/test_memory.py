@@ -1,0 +1,100 @@
+"""After a close, at most 10 MB of a model stays resident."""
+
+import platform
+import textwrap
+
+import pytest
+
+from tests import children
+from tests.ort import models
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about glibc's heap")
+
+SETUP = """
+import sys
+from pathlib import Path
+from lifeguard.ort import InferenceSession, Runtime
+from lifeguard.ort._backend import heap
+from tests.ort import models, runs
+from tests.waiting import in_thread
+
+folder = Path(sys.argv[1])
+runtime = Runtime(threads=1)
+load = runtime.session if sys.argv[2] == "Runtime" else InferenceSession
+bytearray(30 << 20)  # as in any program, this raises the size up to which glibc keeps what is freed
+load(models.tiny()).close()
+start, pins = runs.resident_bytes(), []
+
+def use(name):
+    session = load(folder / name)
+    session.run(None, models.ZERO)
+    pins.append(bytearray(5000))
+    return session
+
+def report():
+    print((runs.resident_bytes() - start) >> 20)
+"""
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    large = models.layers(400)
+    (folder / "large").write_bytes(large)
+    (folder / "invalid").write_bytes(large.replace(b"Add", b"Bad"))
+    (folder / "small").write_bytes(models.layers(5))
+    models.save_external(large, folder / "external")
+
+    def kept(kind, body):
+        code = SETUP + textwrap.dedent(body) + "runtime.close()"
+        env = dict.fromkeys(children.POISON, "")
+        return [int(line) for line in children.run_clean(code, folder, kind, env=env)]
+
+    return kept
+
+
+def test_control_malloc_trim_alone_leaves_a_model_from_another_thread(kept):
+    body = """
+        heap._BLOCKS.clear()
+        use("large").close()
+        report()
+    """
+    assert kept("InferenceSession", body)[0] > 20
+
+
+@pytest.mark.parametrize(
+    "kind", ["InferenceSession", pytest.param("Runtime", marks=pytest.mark.slow)]
+)
+def test_memory_comes_back(kept, kind):
+    body = """
+        for name in "large", "large", "external":
+            use(name).close()
+            report()
+        in_thread(use, "large").result().close()
+        report()
+        for session in [use("small") for _ in range(80)]:
+            session.close()
+        report()
+        try:
+            load((folder / "invalid").read_bytes())
+        except Exception as error:
+            pins.append(error)
+        report()
+    """
+    levels = kept(kind, body)
+    assert len(levels) == 6 and max(levels) <= 10, levels
+
+
+@pytest.mark.slow
+def test_replaced_and_freed_sessions_come_back_too(kept):
+    body = """
+        session = use("large")
+        report()
+        for _ in range(4):
+            session.set_providers(["CPUExecutionProvider"])
+        report()
+        session._sess = None
+        report()
+    """
+    loaded, reloaded, freed = kept("InferenceSession", body)
+    assert loaded > 30 and reloaded <= loaded + 10 and freed <= 10
