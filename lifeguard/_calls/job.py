@@ -62,7 +62,7 @@ class Job(Call):
             held = hold(target)
             context.run(self.__enter__)
             self._lease = Context().run(hand_off, target, self._on_cancel)
-            self._resource = resource_of(target, self._lease)
+            self._resource = resource_of(self._lease)
             self._context = context
             if self._reason() is not None:
                 self.cancel()

@@ -25,10 +25,9 @@ from .._core.options import wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
-from .._handle import Handle
 from .._stdlib import RLock
 from .request import Deadline, Reason, stop_error
-from .target import KINDS, handle_of
+from .target import KINDS, handle_of, name_of
 from .timer import timer
 
 Function = Callable[[Any], Any]
@@ -133,9 +132,8 @@ class Call(Deadline):
         return stop_error(reason, self._describe(), detail)
 
     def _describe(self) -> str:
-        target, lease = self._target, self._lease
-        name = target.name if isinstance(target, Handle) else lease and lease._node.name
-        return "the run" if name is None else f"the run of {name!r}"
+        subject = self._lease or self._target
+        return "the run" if subject is None else f"the run of {name_of(subject)!r}"
 
     def _on_cancel(self) -> None:
         self.cancel()

@@ -31,6 +31,12 @@ def hold(target: Target) -> Lease[Any]:
     return target.branch() if isinstance(target, Lease) else target._hold()
 
 
-def resource_of(target: Target, lease: Lease[Any]) -> Hashable:
+def resource_of(lease: Lease[Any]) -> Hashable:
+    """What is the same for every lease on a resource and on its shares."""
     serial: int = lease._node.resource.serial
     return serial
+
+
+def name_of(target: Target) -> str:
+    name: str = (target._latest().handle if isinstance(target, Slot) else target)._node.name
+    return name

@@ -84,3 +84,70 @@ def test_the_exit_is_clean_with_a_daemon_thread_in_mid_recognition():
 @pytest.mark.skipif(not UNWINDS_DAEMONS, reason="this Python may park a daemon thread at exit")
 def test_control_it_crashes_without_install():
     assert children.run(SETUP + EXIT, timeout=120).returncode < 0
+
+
+def test_a_slot_of_adopted_readers_swaps_under_load_and_gives_its_memory_back():
+    body = """
+from tests.ort.runs import native_runs, resident_bytes
+from tests.waiting import in_thread, until
+
+def load():
+    def warm_reader():
+        ocr = reader()
+        ocr(image)
+        return ocr
+
+    versions.append(lifeguard.adopt(warm_reader, name="ocr"))
+    return versions[-1]
+
+def serve():
+    while not stop.is_set():
+        texts.append(lifeguard.call(slot, lambda ocr: ocr(image).txts, timeout=120))
+
+lifeguard.ort.install()
+versions, texts, stop = [], [], threading.Event()
+load().close()  # so that what the first use imports and caches is not counted
+before = resident_bytes()
+slot = lifeguard.Slot(load())
+loaded = resident_bytes() - before
+callers = [in_thread(serve) for _ in range(2)]
+for _ in range(4):
+    new = load()
+    until(lambda: versions[-2].leases and native_runs())
+    slot.swap(new)
+stop.set()
+for caller in callers:
+    caller.result()
+until(lambda: all(version.destroyed for version in versions[:-1]))
+slot.close()
+print(*{"|".join(text) for text in texts}, len(texts) >= 4, sep="\\n")
+print(loaded >> 20, (resident_bytes() - before) >> 20)
+"""
+    text, enough, megabytes = children.run_clean(SETUP + body, timeout=280)
+    assert (text, enough) == ("Close it safely|Invoice 2048", "True")
+    one_version, kept = map(int, megabytes.split())
+    assert kept < one_version, "five versions must leave less than one of them took"
+
+
+def test_a_timeout_stops_a_recognition_though_rapidocr_wraps_the_error():
+    body = """
+import onnxruntime
+
+onnxruntime.set_default_logger_severity(4)
+lifeguard.ort.install()
+
+def read_for_ever(ocr):
+    while True:
+        ocr(image)
+
+with lifeguard.adopt(reader, name="ocr") as handle:
+    print(*lifeguard.call(handle, lambda ocr: ocr(image).txts), sep="|")
+    try:
+        lifeguard.call(handle, read_for_ever, timeout=0.2)
+    except lifeguard.DeadlineError as error:
+        print(error, type(error.__cause__).__name__, sep="|")
+    print(*lifeguard.call(handle, lambda ocr: ocr(image).txts), sep="|")
+"""
+    text = "Close it safely|Invoice 2048"
+    stopped = "the run of 'ocr' passed its deadline|ONNXRuntimeError"
+    assert children.run_clean(SETUP + body, timeout=120) == [text, stopped, text]
