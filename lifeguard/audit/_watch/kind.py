@@ -112,6 +112,10 @@ class Kind(ABC):
         """Whether a forgotten thing was still there at the last look."""
         return True
 
+    def activity(self, thing: Thing) -> object:
+        """Something that changes whenever the thing is used, if there is any such."""
+        return None
+
     def stop(self) -> None:
         """The watch is over."""
 

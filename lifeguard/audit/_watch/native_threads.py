@@ -8,7 +8,10 @@ from contextlib import suppress
 from . import proc
 
 # These start threads for others, so they say nothing of whose a thread is.
-_RUNTIME = re.compile(r"(ld-|ld\.|libc[.-]|libpthread|libstdc\+\+|libc\+\+|libgcc|libm[.-]|libffi)")
+_RUNTIME = re.compile(
+    r"/(ld|libc|libm|libpthread|libgcc_s|lib(std)?c\+\+|libffi|_cffi_backend)[.-][^/]*$"
+    r"|/(lib)?python[^/]*$|/lib-dynload/"
+)
 _STACK_TOP = 256 * 1024  # bytes; room for a thread's local storage and its outermost frames
 
 
@@ -28,8 +31,15 @@ def name_of(thread: int) -> str:
     return os.fsdecode(proc.read(f"task/{thread}/comm").rstrip())
 
 
+def turns(thread: int) -> bytes | None:
+    """How much it has run."""
+    with suppress(OSError):
+        return proc.read(f"task/{thread}/schedstat")
+    return None
+
+
 def library_of(thread: int) -> str | None:
-    """The path of the outermost code that a sleeping thread is in, other than the C runtime.
+    """The path of the outermost code that a sleeping thread is in, other than C's and Python's.
 
     A stack holds the function that its thread began with, and the address that each call returns
     to. Nothing is unwound: any word that points into a file's code counts.
@@ -48,6 +58,6 @@ def library_of(thread: int) -> str | None:
         region = regions[index]
         if index >= 0 and word < bounds[index][1] and b"x" in region[1] and len(region) == 6:
             path = os.fsdecode(region[5].rstrip())
-            if os.path.isabs(path) and not _RUNTIME.match(os.path.basename(path)):
+            if os.path.isabs(path) and not _RUNTIME.search(path):
                 return path
     return None

@@ -50,8 +50,9 @@ class Threads(Census[threading.Thread | int]):
         is_unknown = isinstance(thing.key, int) and not thing.detail
         if is_unknown and (path := native_threads.library_of(thing.key)) is not None:
             thing.detail = f"in {os.path.basename(path)}"
-            if is_installed(path) and not os.path.basename(path).startswith(_PYTHON):
-                thing.library = path
+            thing.library = path if is_installed(path) else None
 
-
-_PYTHON = ("python", "libpython", "_ctypes", "_cffi_backend")  # whose threads run others' code
+    def activity(self, thing: Thing) -> object:
+        return native_threads.turns(
+            thing.key if isinstance(thing.key, int) else thing.key.native_id
+        )

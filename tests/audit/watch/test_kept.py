@@ -23,10 +23,10 @@ def audit(*calls):
             print(*(f"{leak.kind} {leak.detail}".strip() for leak in error.leaks))
 """
 PACKAGE = """
-import ctypes, os, threading
+import ctypes, os, queue, threading
 
 monitor = None
-monitors = []
+monitors, workers = [], []
 
 def _start():
     thread = threading.Thread(target=threading.Event().wait, daemon=True)
@@ -40,6 +40,23 @@ def monitored():
 
 def leaky(): monitors.append(_start())
 def handed_over(): return _start()
+def read_own_data(): monitors.append(os.open(__file__, os.O_RDONLY))
+
+jobs = queue.Queue()
+
+def _work():
+    while True:
+        jobs.get().wait()
+        jobs.task_done()
+
+def at_once(size):
+    for _ in range(size - len(workers)):
+        workers.append(threading.Thread(target=_work, daemon=True))
+        workers[-1].start()
+    for job in [threading.Barrier(size)] * size:
+        jobs.put(job)
+    jobs.join()
+
 def grow(): ctypes.CDLL(None).malloc(4_000_000)
 """
 
@@ -61,6 +78,18 @@ audit(*[lambda: package.grow()] * 2)
 """
     expected = ["clean", "clean", "clean", "thread", "thread", "clean", "memory 4.0 MB"]
     assert run_clean(HEAD + code, site) == expected
+
+
+def test_a_pool_that_grows_and_a_packages_own_file(site):
+    (site / "package.py").write_text(PACKAGE)
+    code = """
+sys.path.append(sys.argv[1])
+import package
+audit(*(lambda size=size: package.at_once(size) for size in (1, 2, 4)))
+_verdict.GRACE = 0.01
+audit(*[package.read_own_data] * 2)
+"""
+    assert run_clean(HEAD + code, site) == ["clean"] * 4 + ["fd"]
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
