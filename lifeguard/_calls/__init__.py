@@ -3,11 +3,12 @@
     entry      call, submit and acall
     job        a call that waits in a queue for another thread; `future` shows one as a Future
     running    a call: a deadline of its own, a lease, and a `cancel` that is repeated
+    repeater   that repetition, and how it ends
     request    Deadline: who is stopped, and why
     timer      the thread that expires deadlines
     workers    the threads that run jobs
 
-Apart from one for each `cancel`, nothing here takes a lock: a signal handler could re-enter it, and
+Apart from the repeater's, nothing here takes a lock: a signal handler could re-enter it, and
 Ctrl-C or a fork could leave it held.
 """
 

@@ -28,9 +28,6 @@ from .timer import timer
 
 Reason = type[CallCancelledError]
 
-_PLAIN = (int, float)
-_FOR_EVER = 1e300  # an int beyond this may not fit a float
-
 
 class _Exit:
     """An `__exit__` that Ctrl-C cannot skip.
@@ -68,9 +65,11 @@ class Deadline:
     _exit_ref: ref[Any] | None
 
     def __init__(self, seconds: float | None) -> None:
-        if not (type(seconds) in _PLAIN and 0 <= seconds < _FOR_EVER):  # type: ignore[operator]
-            seconds = inf if seconds is None else checked_seconds(seconds, "a timeout")
-        self._seconds: float = seconds  # type: ignore[assignment]
+        if seconds is not None and not (
+            (type(seconds) is float and seconds >= 0.0) or (type(seconds) is int and seconds >= 0)
+        ):
+            seconds = checked_seconds(seconds, "a timeout")
+        self._seconds = seconds
         self._due = inf
         self._entered = False
         self._parent: Deadline | None = None
@@ -85,9 +84,9 @@ class Deadline:
         parent: Any = current_request.get()
         if parent is not None:
             self._nest_in(parent)
-        if self._seconds != inf:
+        if self._seconds is not None:
             self._due = due = monotonic() + self._seconds
-            timer.watch(self.cancel, due)
+            timer.watch(self, due)
         current_request.set(self)
         return self
 
@@ -123,7 +122,7 @@ class Deadline:
         for covered in self._covered.copy():
             if (lease_or_child := covered()) is not None:
                 lease_or_child.cancel()
-        timer.forget(self.cancel)
+        timer.forget(self)
 
     @property
     def cancelled(self) -> bool:
@@ -136,7 +135,7 @@ class Deadline:
         if self._reason() is not None:
             return 0.0
         due = min((each._due for each in _lineage(self) if not each._outcome), default=inf)
-        if not (self._entered or self._outcome):  # its clock has not started
+        if self._seconds is not None and not self._entered:  # its clock has not started
             due = min(due, monotonic() + self._seconds)
         return None if due == inf else max(0.0, due - monotonic())
 
@@ -154,11 +153,14 @@ class Deadline:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Deadline cannot be copied or pickled; pass on its `remaining`")
 
+    def _on_time(self) -> None:
+        self.cancel()
+
     def _end(self) -> None:
-        if self._due != inf:
+        if self._seconds is not None:
             if self._due <= monotonic():  # too late: the timer stops what is still in flight
                 return
-            timer.forget(self.cancel)
+            timer.forget(self)
         self._outcome.append(None)
         if (parent := self._parent) is not None and parent._outcome:
             self._nest_in(parent)
@@ -234,7 +236,7 @@ def _after_fork() -> None:
             if isinstance(child := covered(), Deadline) and child not in lineage:
                 each._covered.discard(covered)
         if each._due != inf and not each._outcome:
-            timer.watch(each.cancel, each._due)
+            timer.watch(each, each._due)
     # A pool's worker never leaves the block in which it happened to be started.
     if lineage and (multiprocessing := sys.modules.get("multiprocessing.util")):
         multiprocessing.register_after_fork(lineage[0], _leave_all)
@@ -243,7 +245,7 @@ def _after_fork() -> None:
 def _leave_all(innermost: Deadline) -> None:
     current_request.set(None)
     for each in _lineage(innermost):
-        timer.forget(each.cancel)
+        timer.forget(each)
 
 
 if hasattr(os, "register_at_fork"):

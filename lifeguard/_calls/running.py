@@ -3,51 +3,35 @@
 A call is a deadline of its own, current while the function runs. So its timeout, its future and a
 close all reach whatever the function calls in turn.
 
-An interrupt that comes before the native code has begun is lost on many libraries, so `cancel` is
-repeated. One that came after the function had returned would hit somebody else's call:
+Most calls are never stopped, so the `Repeater` of `cancel` is made only by the stop:
 
-    the caller      clear `_running`, then look for a stop; if there is one, wait for `_cancelling`
-    the canceller   decide the stop, take `_cancelling`, then call `cancel` only if `_running`
+    the caller      clear `_running`, then end the repeater if there is one
+    the canceller   make the repeater, then start it only if `_running`
 
-Each attempt is a lease's `on_cancel`, so that it may use a library that is closing, and does not
-wait for the Lock that the call holds.
+Whichever way those interleave, no attempt outlasts the call.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import Context
-from time import monotonic
+from functools import partial
 from typing import Any
 
-from .._core.log import log
 from .._core.options import wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
-from .._stdlib import RLock
+from .repeater import Repeater
 from .request import Deadline, Reason, stop_error
 from .target import KINDS, handle_of, name_of
-from .timer import timer
 
 Function = Callable[[Any], Any]
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # the pause between attempts doubles, in seconds
 _RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 
 
 class Call(Deadline):
-    __slots__ = (
-        "_cancel",
-        "_cancelling",
-        "_failure",
-        "_function",
-        "_lease",
-        "_pause",
-        "_running",
-        "_target",
-        "_value",
-    )
+    __slots__ = ("_cancel", "_function", "_lease", "_repeater", "_running", "_target", "_value")
     _value: Any
 
     def __init__(
@@ -57,10 +41,8 @@ class Call(Deadline):
         self._function: Any = _plain("function", function)
         self._cancel = None if cancel is None else _plain("cancel", cancel)
         Deadline.__init__(self, timeout)
-        self._cancelling: Any = None if cancel is None else RLock()
-        self._failure: Exception | None = None  # what the latest attempt to cancel raised
         self._lease: Lease[Any] | None = None
-        self._pause = _FIRST_PAUSE
+        self._repeater: Repeater | None = None
         self._running = False
 
     def run_here(self) -> Any:
@@ -80,7 +62,8 @@ class Call(Deadline):
 
     def _let_go(self) -> None:
         """A context that the function copied may keep this call alive."""
-        self._target = self._function = self._cancel = self._lease = self._value = None
+        self._target = self._function = self._cancel = None
+        self._lease = self._value = self._repeater = None
 
     def cancel(self) -> None:
         Deadline.cancel(self)
@@ -95,19 +78,19 @@ class Call(Deadline):
         try:
             try:
                 self._running = True
-                self.check()
+                if (reason := self._reason()) is not None:
+                    raise self._error(reason)
                 result = self._function(value)
             finally:
                 self._running = False
-                if self._outcome and self._cancelling is not None:
-                    with self._cancelling:
-                        timer.forget(self._repeat)
+                if (repeater := self._repeater) is not None:
+                    repeater.end()
         except Exception as error:
             if (reason := self._reason()) is not None and self._explains(error):
                 raise self._error(reason) from error
             raise
-        if self._failure is not None:
-            raise self._error(self._reason() or CallCancelledError) from self._failure
+        if repeater is not None and repeater.failure is not None:
+            raise self._error(self._reason() or CallCancelledError) from repeater.failure
         self._end()
         return result
 
@@ -127,7 +110,7 @@ class Call(Deadline):
         return False
 
     def _error(self, reason: Reason) -> CallCancelledError:
-        failure = self._failure
+        failure = self._repeater and self._repeater.failure
         detail = "" if failure is None else f", and its cancel function raised {failure!r}"
         return stop_error(reason, self._describe(), detail)
 
@@ -136,31 +119,15 @@ class Call(Deadline):
         return "the run" if subject is None else f"the run of {name_of(subject)!r}"
 
     def _on_cancel(self) -> None:
+        """The lease's hook, which runs at most once."""
         self.cancel()
-        self._attempt()
-
-    def _attempt(self) -> None:
-        if (cancel := self._cancel) is None:
-            return
-        with self._cancelling:
-            if not self._running:
-                return
-            try:
-                cancel(self._value)
-                self._failure = None
-            except Exception as error:
-                if self._failure is None:  # say so now, as the function may never return
-                    log(f"cancel= failed to stop {self._describe()}", error)
-                self._failure = error
-            finally:
-                timer.watch(self._repeat, monotonic() + self._pause)
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-
-    def _repeat(self) -> None:
-        with self._cancelling:
-            if self._running and (lease := self._lease) is not None:
-                # A branch of a cancelled lease starts cancelled, which runs its hook.
-                Context().run(lease.branch, on_cancel=self._attempt, handoff=True).release()
+        # If the function has yet to begin, it will see the stop, and not begin.
+        if self._running and (cancel := self._cancel) is not None:
+            lease, value = self._lease, self._value
+            assert lease is not None
+            self._repeater = repeater = Repeater(partial(cancel, value), lease)
+            if self._running:
+                repeater.attempt()
 
 
 def _plain(parameter: str, function: Function) -> Function:

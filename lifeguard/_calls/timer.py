@@ -1,32 +1,34 @@
-"""One thread that starts every action that is due.
+"""One thread that sets off every alarm that is due.
 
 Most deadlines end within microseconds, so `watch` is one dictionary insert and `forget` one delete,
 and neither normally wakes the thread. While they keep coming, the thread looks once a tick, and
 moves those that are still there into a heap of its own. After a tick in which nothing changed it
 dozes until the first is due, or ends if there is none. Any change wakes it from that.
 
-Actions run users' hooks, so they go to the workers, where a slow one delays no other.
+Alarms run users' hooks, so they go to the workers, where a slow one delays no other.
 """
 
 import heapq
 import itertools
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from queue import Empty
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from .._core.background import spawn
 from .._stdlib import SimpleQueue
 from .workers import workers
 
-Action: TypeAlias = Callable[[], object]
-_Entry: TypeAlias = list[Any]  # [when, serial, action], with None for an action that is forgotten
+_Entry: TypeAlias = list[Any]  # [when, serial, alarm], with None for an alarm that is forgotten
 
 TICK = 0.1
 _LONGEST_DOZE = 3600.0  # a longer timeout overflows on some platforms
+
+
+class Alarm(Protocol):
+    def _on_time(self) -> None: ...
 
 
 class Timer:
@@ -34,28 +36,28 @@ class Timer:
         self.reset()
 
     def reset(self) -> None:
-        self._fresh: dict[Action, float] = {}  # watched since the thread last looked
-        self._entries: dict[Action, _Entry] = {}  # the rest
+        self._fresh: dict[Alarm, float] = {}  # watched since the thread last looked
+        self._entries: dict[Alarm, _Entry] = {}  # the rest
         self._serials = itertools.count()
         self._wakeups = SimpleQueue()
         self._vacancy = {None}  # empty while the thread runs
-        # Infinite while the thread is absent, dozing or looking. So a new action is either seen by
+        # Infinite while the thread is absent, dozing or looking. So a new alarm is either seen by
         # that look, or compared with a time at which the thread will really look.
         self._next_look = inf
 
-    def watch(self, action: Action, when: float) -> None:
-        """Call `action` at this `time.monotonic()`. RuntimeError if no thread can be started."""
-        self._fresh[action] = when
+    def watch(self, alarm: Alarm, when: float) -> None:
+        """Set it off at this `time.monotonic()`. RuntimeError if no thread can be started."""
+        self._fresh[alarm] = when
         if when < self._next_look:
             try:
                 self._wake()
             except RuntimeError:
-                self._fresh.pop(action, None)
+                self._fresh.pop(alarm, None)
                 raise
 
-    def forget(self, action: Action) -> None:
-        """Stop watching. An action that is due may still be called."""
-        if self._fresh.pop(action, None) is None and (entry := self._entries.pop(action, None)):
+    def forget(self, alarm: Alarm) -> None:
+        """Stop watching. An alarm that is due may still go off."""
+        if self._fresh.pop(alarm, None) is None and (entry := self._entries.pop(alarm, None)):
             entry[2] = None
             if self._next_look == inf:
                 self._wakeups.put(None)
@@ -76,7 +78,7 @@ class Timer:
         while True:
             self._watch_until_empty(heap)
             self._entries.clear()  # a dictionary does not shrink by itself
-            # `watch` adds an action and then looks for the vacancy. One sees the other's step.
+            # `watch` adds an alarm and then looks for the vacancy. One sees the other's step.
             self._vacancy.add(None)
             if not self._fresh:
                 return
@@ -99,13 +101,13 @@ class Timer:
             woken = self._sleep(look - monotonic())
 
     def _take_in(self, heap: list[_Entry]) -> bool:
-        """Move the fresh actions into the heap, and drop the forgotten. Whether any was fresh."""
+        """Move the fresh alarms into the heap, and drop the forgotten. Whether any was fresh."""
         fresh = self._fresh.copy()
-        for action, when in fresh.items():
-            # In this order, `forget` finds the action in one dictionary or the other.
-            self._entries[action] = entry = [when, next(self._serials), action]
-            if self._fresh.pop(action, None) is None:
-                self._entries.pop(action, None)
+        for alarm, when in fresh.items():
+            # In this order, `forget` finds the alarm in one dictionary or the other.
+            self._entries[alarm] = entry = [when, next(self._serials), alarm]
+            if self._fresh.pop(alarm, None) is None:
+                self._entries.pop(alarm, None)
             else:
                 heapq.heappush(heap, entry)
         if len(heap) > 2 * len(self._entries):
@@ -114,9 +116,9 @@ class Timer:
 
     def _start_due(self, heap: list[_Entry]) -> None:
         while heap and (heap[0][2] is None or heap[0][0] <= monotonic()):
-            if (action := heapq.heappop(heap)[2]) is not None:
-                self._entries.pop(action, None)
-                workers.start_stop(action)
+            if (alarm := heapq.heappop(heap)[2]) is not None:
+                self._entries.pop(alarm, None)
+                workers.start_stop(alarm._on_time)
 
     def _sleep(self, seconds: float) -> bool:
         """Whether the sleep was ended by a wake. One look answers all the wakes so far."""

@@ -17,6 +17,11 @@ def short_lived_threads(monkeypatch):
     monkeypatch.setattr(timer, "TICK", 1e-4)
 
 
+class Alarm:
+    def __init__(self, action):
+        self._on_time = action
+
+
 def hand_over_repeatedly(hand_over):
     """From two threads, at gaps that meet the serving thread at each stage of its ending."""
 
@@ -41,14 +46,14 @@ def test_no_task_is_lost_to_a_thread_that_is_ending(monkeypatch, width):
 
 def test_no_deadline_is_lost_to_a_thread_that_is_ending():
     clock = timer.Timer()
-    hand_over_repeatedly(lambda action: clock.watch(action, time.monotonic()))
+    hand_over_repeatedly(lambda action: clock.watch(Alarm(action), time.monotonic()))
 
 
 def test_no_deadline_is_lost_to_a_thread_that_is_dozing():
     clock = timer.Timer()
-    clock.watch(pytest.fail, time.monotonic() + 3600)
-    hand_over_repeatedly(lambda action: clock.watch(action, time.monotonic()))
-    clock.forget(pytest.fail)
+    clock.watch(distant := Alarm(pytest.fail), time.monotonic() + 3600)
+    hand_over_repeatedly(lambda action: clock.watch(Alarm(action), time.monotonic()))
+    clock.forget(distant)
     until(lambda: clock._vacancy)
 
 

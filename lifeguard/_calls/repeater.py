@@ -1,0 +1,56 @@
+"""Repeating a call's `cancel` until its function has returned, and never after that.
+
+On many libraries, an interrupt that comes before the native code has begun is lost. One that came
+after the lease had ended would hit somebody else's call.
+
+Each attempt is a lease's `on_cancel`, so that it may use a library that is closing, and does not
+wait for the Lock that the call holds.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from .._core.log import log
+from .._gate import Lease
+from .._stdlib import RLock
+from .target import name_of
+from .timer import timer
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05  # the pause between attempts doubles, in seconds
+
+
+class Repeater:
+    def __init__(self, cancel: Callable[[], object], lease: Lease[Any]) -> None:
+        self._lock = RLock()  # held during an attempt, and protects `_cancel`
+        self._cancel: Callable[[], object] | None = cancel  # None once it has ended
+        self._lease = lease
+        self._pause = _FIRST_PAUSE
+        self.failure: Exception | None = None  # what the latest attempt raised
+
+    def attempt(self) -> None:
+        with self._lock:
+            if self._cancel is None:
+                return
+            try:
+                self._cancel()
+                self.failure = None
+            except Exception as error:
+                if self.failure is None:  # say so now, as the function may never return
+                    log(f"cancel= failed to stop the run of {name_of(self._lease)!r}", error)
+                self.failure = error
+            finally:
+                timer.watch(self, monotonic() + self._pause)
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def end(self) -> None:
+        """Wait for an attempt that has begun, and allow no other."""
+        with self._lock:
+            self._cancel = None
+            timer.forget(self)
+
+    def _on_time(self) -> None:
+        with self._lock:
+            if self._cancel is not None:
+                # A branch of a cancelled lease starts cancelled, which runs its hook.
+                self._lease.branch(on_cancel=self.attempt, handoff=True).release()
