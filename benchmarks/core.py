@@ -1,5 +1,6 @@
 """The core against what people use in its place."""
 
+import asyncio
 import ctypes
 import gc
 import json
@@ -11,8 +12,10 @@ import threading
 import time
 import timeit
 import tracemalloc
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from ctypes.util import find_library
 from dataclasses import asdict
 from functools import partial
 
@@ -56,9 +59,17 @@ def against_lock(measure: str, statement: str, guard: object, *bounds: float) ->
 
 
 def lease() -> Row:
-    twin, bounds = ("", (0.9, 0.45)) if lifeguard.ACCELERATED else (", Python twin", (5.0,))
+    twin, bounds = ("", (0.9, 0.45)) if lifeguard.ACCELERATED else (", Python twin", ())
     with lifeguard.Handle(1, ignore) as handle:
         return against_lock(f"`with handle.lease()`{twin}", "with x.lease(): pass", handle, *bounds)
+
+
+def locked_leases() -> Iterator[Row]:
+    for name, lock in [("Lock()", lifeguard.Lock()), ("Limit(4)", lifeguard.Limit(4))]:
+        with lifeguard.Handle(1, ignore, lock=lock) as handle:
+            yield against_lock(
+                f"the same with `lock={name}`", "with x.lease(): pass", handle, 1.5, 1
+            )
 
 
 def lease_in_python_twin() -> Row:
@@ -85,12 +96,57 @@ def guarded_call() -> Row:
     return Row("`guarded` ctypes call, one handle", "the bare call", value, 1.3, 1.1, detail=detail)
 
 
-def make_and_close() -> Row:
-    ours = timer("Handle(1, f).close()", 5000, Handle=lifeguard.Handle, f=ignore)
-    theirs = timer("finalize(f, f, 1)()", 5000, finalize=weakref.finalize, f=ignore)
-    value, detail = ratio(ours, theirs)
-    against = "`weakref.finalize` made and run"
-    return Row("make and close a handle", against, value, 6, 2, detail=detail)
+class Wrapper:
+    """What a finalizer is attached to."""
+
+
+def make_and_close() -> Iterator[Row]:
+    def compare(measure: str, ours: str, against: str, theirs: str, *bounds: float) -> Row:
+        value, detail = ratio(timer(ours, 5000, **names), timer(theirs, 5000, **names))
+        return Row(measure, against, value, *bounds[:2], detail=detail)  # type: ignore[arg-type]
+
+    bare = ctypes.CDLL(find_library("c"), use_errno=True).labs
+    bare.restype, bare.argtypes = ctypes.c_long, [ctypes.c_void_p]
+    with (
+        lifeguard.Library(find_library("c")) as libc,
+        lifeguard.Handle(1, ignore) as owner,
+        warnings.catch_warnings(action="ignore", category=ResourceWarning),
+    ):
+        names = {
+            "Handle": lifeguard.Handle,
+            "finalize": weakref.finalize,
+            "Wrapper": Wrapper,
+            "address": 2**40,
+            "f": ignore,
+            "owner": owner,
+            "bare": bare,
+            "guarded": libc.function("labs", ctypes.c_long, [ctypes.c_void_p]),
+        }
+        yield compare(
+            "make and close a handle",
+            "Handle(address, f).close()",
+            "`weakref.finalize` made and run",
+            "finalize(f, f, address)()",
+            *(2, 1),
+        )
+        yield compare(
+            "the same with an owner, and a `Library` function as destructor",
+            "Handle(address, guarded, owner=owner).close()",
+            "finalize with the bare function",
+            "finalize(f, bare, address)()",
+            *(2.5, 1.5),
+        )
+        for how, argument in [
+            ("with its warning filtered out", ""),
+            ("with `warn=False`", "False"),
+        ]:
+            yield compare(
+                f"made with an owner, then dropped, {how}",
+                f"Handle(address, f, owner=owner{argument and ', warn=False'})",
+                "finalize, dropped",
+                "finalize(Wrapper(), f, address)",
+                *(3, 1.5),
+            )
 
 
 def bytes_per_handle(count: int = 100_000) -> Row:
@@ -101,7 +157,7 @@ def bytes_per_handle(count: int = 100_000) -> Row:
     size = tracemalloc.get_traced_memory()[0] / count
     tracemalloc.stop()
     lifeguard.shutdown()
-    return Row("bytes per open handle", "", size, 800, 400, unit="", detail="tracemalloc")
+    return Row("bytes per open handle", "", size, 800, 250, unit="", detail="tracemalloc")
 
 
 def time_shutdown(count: int) -> float:
@@ -114,12 +170,41 @@ def time_shutdown(count: int) -> float:
     return took
 
 
-def shutdown_scaling() -> Iterator[Row]:
-    for count, rounds in [(100_000, 7), (1_000_000, 3)]:
-        sizes = partial(time_shutdown, count), partial(time_shutdown, count // 10)
-        value, detail = ratio(*sizes, rounds)
-        measure, against = f"shutdown of {count:,} handles", f"{count // 10:,} handles"
-        yield Row(measure, against, value, 15, 11, detail=detail)
+def time_close_of_children(count: int) -> float:
+    scope = lifeguard.Scope()
+    for _ in range(count):
+        lifeguard.Handle(1, ignore, owner=scope)
+    gc.collect()
+    start = time.perf_counter()
+    scope.close()
+    return time.perf_counter() - start
+
+
+def time_waiters(count: int) -> float:
+    """Tasks in line for one Limit, each of which is handed the place in turn."""
+
+    async def use(handle: lifeguard.Handle[int]) -> None:
+        async with handle.alease():
+            await asyncio.sleep(0)
+
+    async def main() -> float:
+        with lifeguard.Handle(1, ignore, lock=lifeguard.Limit(1)) as handle:
+            start = time.perf_counter()
+            await asyncio.gather(*(use(handle) for _ in range(count)))
+            return time.perf_counter() - start
+
+    gc.collect()
+    return asyncio.run(main())
+
+
+def scaling() -> Iterator[Row]:
+    for measure, timed, count, rounds in [
+        ("shutdown of {:,} handles", time_shutdown, 100_000, 7),
+        ("close of {:,} children", time_close_of_children, 100_000, 7),
+        ("{:,} waiters for one lock", time_waiters, 4000, 7),
+    ]:
+        value, detail = ratio(partial(timed, count), partial(timed, count // 10), rounds)
+        yield Row(measure.format(count), f"{count // 10:,}", value, 15, 10, detail=detail)
 
 
 def import_time() -> Row:
@@ -140,12 +225,13 @@ def import_time() -> Row:
 
 def measure() -> Iterator[Row]:
     yield lease()
+    yield from locked_leases()
     yield lease_in_python_twin()
     yield from other_guards()
     yield guarded_call()
-    yield make_and_close()
+    yield from make_and_close()
     yield bytes_per_handle()
-    yield from shutdown_scaling()
+    yield from scaling()
     yield import_time()
 
 

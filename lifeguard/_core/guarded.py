@@ -30,6 +30,7 @@ def guarded(function: Callable[..., R]) -> Callable[..., R]:
 def guard(function: Callable[..., R], first: object) -> Callable[..., R]:
     """Like `guarded`, but leases the handle `first` as well."""
     wrapper = gate.Guard(function, _call, first)
+    wrapper._declared = declared_arguments(function)
     # Copied and pickled as a function is: by name.
     vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
     return update_wrapper(wrapper, function, updated=())

@@ -43,7 +43,7 @@ class _Version:
     def handle(self) -> Handle[Any]:
         """Asked each time, since a session gets a new one in a forked child."""
         given = self.given
-        return given if isinstance(given, Handle) else given.handle  # type: ignore[no-any-return]
+        return given if isinstance(given, Handle) else given.handle
 
 
 class Slot(Closeable, Generic[V]):
