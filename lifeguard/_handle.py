@@ -24,7 +24,7 @@ from ._core import edges
 from ._core.awaitables import AsyncLease, aclose, take_lease
 from ._core.cancel import cancel_calls
 from ._core.close import close
-from ._core.guarded import libraries_of, library_of
+from ._core.guarded import as_destructor, libraries_of
 from ._core.link import Status, link, on_ownerless
 from ._core.lock import AnyLock, Limit, Lock
 from ._core.node import Node, ScopeNode, ShareNode, find_handle, require_node
@@ -33,6 +33,7 @@ from ._core.options import (
     OFF_LOOP,
     PLAIN,
     QUIET,
+    RUNS_LATER,
     Options,
     Place,
     StatusFunctions,
@@ -149,13 +150,13 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         reuse = after_fork != "invalidate" and choose(
             "after_fork", after_fork, "invalidate", "reuse"
         )
-        if destroy is not None:
-            check_function("destroy", destroy)
-            if type(destroy) is not FunctionType:  # it may be C
-                if (library := library_of(destroy)) is not None and library._node not in needed:
-                    needed += (library._node,)
-                if status is None:
-                    destroy = taking_whole(destroy)
+        if type(destroy) is FunctionType:
+            if destroy.__code__.co_flags & RUNS_LATER:
+                check_function("destroy", destroy)
+        elif destroy is not None:
+            destroy, library = as_destructor(destroy, 1 if status is None else 2)
+            if library is not None and library._node not in needed:
+                needed += (library._node,)
 
         if cancel is None and status is None and destroy_on is None and at_exit == "destroy":
             options = PLAIN if warn else QUIET
@@ -166,6 +167,8 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         node = self._node_type(value, destroy, label, options)
         if lock is not None:
             node.lock = lock
+        if options.place is not None:
+            node.placed = True
         if reuse:
             node.reuse = True
         link(self, node, parent, needed)

@@ -14,9 +14,11 @@ import gc
 import os
 import sys
 from collections.abc import Callable
+from ctypes import get_errno, set_errno
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from warnings import warn
 
 from .._gate import gate
 from .._stdlib import ThreadLocal, get_frame
@@ -68,62 +70,67 @@ def in_collector() -> bool:
     """Whether the caller may have interrupted an arbitrary line, and so must not block."""
     if _anyones.start is _latest.start and _mine.start is _latest.start:
         return True
-    return bool(_queues) and gate.current_holder()[:2] in _queues
+    return bool(_queues) and gate.current_holder().stack in _queues
 
 
 def as_collector(function: Callable[[Any], object], argument: object) -> None:
-    """Call a function now; or after the pass, or the other such work, that the caller is in."""
+    """Call a function now; or after the pass, or the other such work, that the caller is in.
+
+    If it returns text, that is given as a ResourceWarning at the line which was interrupted.
+    """
     if _anyones.start is _latest.start and _mine.start is _latest.start:
         if not isinstance(_mine.stop, list):
             _mine.stop = []
         _mine.stop.append(_Deferred(function, argument))
         return
     # One destructor can drop the next handle of a long chain, so these queue up and do not nest.
-    me = gate.current_holder()[:2]
+    me = gate.current_holder().stack
     if me in _queues:
         _queues[me].append((function, argument))
         return
     queue, failure = [(function, argument)], None
-    errno = save_errno() if users_level(1) else None  # with no caller, a thread may be ending
+    level = _users_level()
+    # With no caller there is no errno to keep, and this thread's locals may be being cleared.
+    errno, cffi = level and get_errno(), sys.modules.get("_cffi_backend")
+    cffis_errno = cffi and cffi.get_errno()
     try:
         while queue:
             _queues[me] = queue
             function, argument = queue.pop()
             try:
-                function(argument)
+                if type(warning := function(argument)) is str:
+                    warn(warning, ResourceWarning, level or 1)
             except BaseException as error:
                 failure = failure or error
             _queues.pop(me, None)
     except BaseException:
         _queues.pop(me, None)
         raise
-    finally:
-        if errno is not None:
-            restore_errno(errno)
+    if level:
+        set_errno(errno)
+    if cffi:
+        cffi.set_errno(cffis_errno)
     if failure is not None:
         raise failure
 
 
-def users_level(skip: int) -> int:
-    """The `stacklevel` at which the caller's warning points outside lifeguard, or 0 if none does.
-
-    The first `skip` levels are known to be ours.
-    """
+def _users_level() -> int:
+    """The `stacklevel` at which the caller's warning points outside lifeguard, or 0."""
+    level = 2
     try:
-        while get_frame(skip := skip + 1).f_code.co_filename.startswith(_PACKAGE):
-            pass
+        while get_frame(level).f_code.co_filename.startswith(_PACKAGE):
+            level += 1
     except ValueError:
         return 0
-    return skip
+    return level
 
 
-def save_errno() -> tuple[int, int | None]:
-    """For work that may have come between a foreign call and the check of its errno."""
-    cffi = sys.modules.get("_cffi_backend")
-    return ctypes.get_errno(), None if cffi is None else cffi.get_errno()
-
-
-def restore_errno(saved: tuple[int, int | None]) -> None:
-    ctypes.set_errno(saved[0])
-    if saved[1] is not None:
-        sys.modules["_cffi_backend"].set_errno(saved[1])
+def keeping_errno(work: Callable[[], object]) -> None:
+    """Do work that may have come between a foreign call and the check of its errno."""
+    holders = [ctypes, *filter(None, [sys.modules.get("_cffi_backend")])]
+    saved = [holder.get_errno() for holder in holders]
+    try:
+        work()
+    finally:
+        for holder, errno in zip(holders, saved, strict=True):
+            holder.set_errno(errno)

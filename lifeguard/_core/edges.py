@@ -51,7 +51,7 @@ def _remove_need(edge: tuple[Node, Node]) -> None:
 
 def _sweep_if_closed(node: Node | None) -> None:
     if node is not None and node.closed and not node.has_dependants:
-        Sweep([node], [node]).park()
+        Sweep([node]).park()
 
 
 def need(node: Node, key: Hashable, other: Node | None, kind: int = NEED) -> None:

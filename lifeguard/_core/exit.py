@@ -21,10 +21,12 @@ from .._gate import gate
 from .._gate.terms import ABANDONED
 from .._stdlib import after_joining_threads, multiprocessing_start_method
 from . import log
+from .failures import log_failures
 from .node import Node
 from .options import seconds as checked_timeout
 from .process import in_forked_child, process
-from .shutdown import Shutdown
+from .shutdown import everything, sweep_sparing
+from .sweep import Sweep, mark
 from .waiting import is_leased_by, stands_still
 
 _timeout = 5.0
@@ -77,13 +79,12 @@ def run_exit() -> None:
 
 
 def _sweep(deadline: float) -> list[Node]:
-    shutdown = Shutdown("the exit", deadline)
-    left = shutdown.run()
+    sweep = Sweep(mark(everything()))
+    left = sweep_sparing(sweep, deadline - time.monotonic())
     for node in left:
         gate.abandon(node)
-    shutdown.sweep.log_errors()
-    if shutdown.sweep.interrupt is not None:
-        log.log("a destructor was interrupted", shutdown.sweep.interrupt)
+    if (interrupt := log_failures(sweep.failures)) is not None:
+        log.log("a destructor was interrupted", interrupt)
     return left
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from .._gate import gate
 from .interrupts import always
 from .node import find_handle
-from .options import runs_later, wrong_type
-from .pointers import declared_arguments, whole
+from .options import check_function, runs_later, wrong_type
+from .pointers import declared_arguments, taking_whole, whole
 from .policy import cut_off, lease_without_lock
 
 R = TypeVar("R")
@@ -43,6 +43,14 @@ def library_of(function: Any) -> Any:
             return None
         function = function.func if isinstance(function, partial) else function._function
     return function._first
+
+
+def as_destructor(function: Any, arguments: int) -> tuple[Callable[..., object], Any]:
+    """Check a destructor that may be C. Returns what to call, and its Library if it has one."""
+    if type(function) is gate.Guard and function._declared >= arguments:
+        return function, function._first or library_of(function)
+    check_function("destroy", function)
+    return taking_whole(function, arguments), library_of(function)
 
 
 def libraries_of(functions: Iterable[object]) -> list[Any]:

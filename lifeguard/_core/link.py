@@ -1,6 +1,5 @@
 """Putting a new node into the graph, and closing it when its handle is dropped."""
 
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -9,14 +8,14 @@ from typing import Any, TypeVar
 from .._gate import gate
 from .._gate.terms import CLEANUP, PIN, Reentered
 from .close import close_logging_errors
-from .collector import as_collector, users_level
+from .collector import as_collector
+from .failures import Failure, settle_failures
 from .interrupts import always
 from .log import log
 from .node import Node, is_cut_off, silent_end
 from .options import StatusFunctions
-from .pointers import taking_whole
 from .process import forever, process
-from .sweep import Sweep, mark
+from .sweep import Sweep
 from .waiting import is_locked_by, stands_still
 
 T = TypeVar("T")
@@ -92,7 +91,7 @@ class Status:
     """A destructor together with the status that is its alone."""
 
     def __init__(self, kind: StatusFunctions, destroy: Callable[..., object]) -> None:
-        self._kind, self._destroy = kind, taking_whole(destroy, 2)
+        self._kind, self._destroy = kind, destroy
 
     def create(self, edges: list[Node]) -> None:
         """If one of the edges is gone, so is the chance to link the node, and this does nothing."""
@@ -109,24 +108,28 @@ class Status:
         self._kind._destroy(self._status)
 
 
-def close_dropped(node: Node) -> None:
-    """Close the one reference whose handle has been collected."""
+def close_dropped(node: Node) -> str | None:
+    """Close the one reference whose handle has been collected. Returns the warning, if any."""
     if node.closed:
-        return
+        return None
     resource = node.resource if node.is_share else node
     leaked = node.options.warn and resource.destroy is not None and not resource.skip
+    failures: list[Failure] = []
     try:
         if node.trace is not None and node.trace.on_drop(node, leaked):
             leaked = False
-        Sweep(nodes := [node], mark(nodes, False)).park()
+        gate.sweep(queue := gate.mark([node], False), failures)
+        if queue:
+            Sweep(queue).park()
     except Reentered:
-        return gate.postpone(partial(as_collector, close_dropped, node))
+        gate.postpone(partial(as_collector, close_dropped, node))
+        return None
     except BaseException:
-        Sweep([node], mark([node], False)).park()
+        Sweep(gate.mark([node], False)).park()
         raise
+    if failures:
+        settle_failures(failures)
     if node.is_scope:
         for child in node.children():
             child.handle = None
-    elif leaked:
-        level = users_level(2) or 1
-        warnings.warn(f"unclosed handle {node.name!r}", ResourceWarning, level)
+    return f"unclosed handle {node.name!r}" if leaked else None

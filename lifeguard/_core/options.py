@@ -73,12 +73,12 @@ class Options:
 PLAIN = Options()
 QUIET = Options(warn=False)
 
-_RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
+RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 
 
 def runs_later(function: object) -> bool:
     """Whether this is a generator or async function, whose call returns before its body runs."""
-    return bool(getattr(getattr(function, "__code__", None), "co_flags", 0) & _RUNS_LATER)
+    return bool(getattr(getattr(function, "__code__", None), "co_flags", 0) & RUNS_LATER)
 
 
 def check_function(parameter: str, given: object) -> None:

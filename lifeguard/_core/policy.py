@@ -10,6 +10,7 @@ from .._gate.request import current_request
 from .._gate.terms import CALL, PIN, Wake
 from .cancel import cancel_lease, disarm
 from .collector import as_collector
+from .failures import failed
 from .link import close_dropped
 from .lock import wait_in_line
 from .node import Node, above, acting, is_cut_off, silent_end
@@ -17,7 +18,7 @@ from .options import PLAIN
 from .process import process
 from .sweep import wake_aside
 
-__all__ = ["PLAIN", "as_collector", "disarm"]
+__all__ = ["PLAIN", "as_collector", "disarm", "failed"]
 
 aside = wake_aside
 cancel = cancel_lease

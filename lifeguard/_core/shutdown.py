@@ -12,14 +12,14 @@ from time import monotonic
 from .._gate import gate
 from .._gate.terms import DESTROYING, DONE, INHERITED, Reentered
 from .cancel import Canceller
-from .close import close, hand_over, has_destructors, wait_of
+from .close import close, describe_sweep, hand_over
 from .collector import in_collector
-from .interrupts import always
+from .failures import awaited, is_interrupted, settle_failures
 from .node import Node, above, by_age, owned
 from .options import seconds
-from .sweep import Obstacle, Sweep, awaited, mark, sent
+from .sweep import Obstacle, Sweep, mark, sent
 from .waiter import Waiter
-from .waiting import IsMine, Watchdog, stands_still
+from .waiting import IsMine, Wait, stands_still
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ def shutdown(*, timeout: float | None = 5.0) -> ShutdownReport:
     What is still busy after `timeout` seconds is reported as abandoned, and is destroyed when its
     last lease ends.
     """
-    return shut_down(everything(), seconds(timeout), stands_still)
+    limit = seconds(timeout)
+    return shut_down(everything(), limit, stands_still)
 
 
 def everything() -> list[Node]:
@@ -54,64 +55,47 @@ def everything() -> list[Node]:
 def shut_down(roots: list[Node], timeout: float, is_mine: IsMine) -> ShutdownReport:
     sweep = None
     try:
-        shutdown = Shutdown("the shutdown", monotonic() + timeout, roots, is_mine)
-        sweep = shutdown.sweep
-        left = sweep.nodes[::-1] if in_collector() else shutdown.run()
+        sweep = Sweep(mark(roots))
+        left = sweep.nodes[::-1] if in_collector() else sweep_sparing(sweep, timeout, is_mine)
         for node in reversed(left):
             if node.owner is None:
-                hand_over(None, [node], cancel=True, off_loop=False)
-        sweep.raise_interrupt()
+                hand_over(Sweep(mark([node])), cancel=True)
     except Reentered:
         gate.postpone(partial(close, roots, True, False, inf))
         return ShutdownReport([], [node.name for node in reversed(roots)], [])
     except BaseException:
-        hand_over(sweep, roots, cancel=True)
+        hand_over(sweep or Sweep(mark(roots)), cancel=True)
         raise
+    if is_interrupted(sweep.failures):
+        settle_failures(sweep.failures)
     return ShutdownReport(
         destroyed=[node.name for node in sweep.passed or [] if not (node.is_share or node.skip)],
         abandoned=[node.name for node in left if node.skip != INHERITED],
-        errors=[error for _, error in sweep.errors],
+        errors=[failure.error for failure in sweep.failures],
     )
 
 
-class Shutdown:
-    def __init__(
-        self,
-        subject: str,
-        deadline: float,
-        roots: list[Node] | None = None,
-        is_mine: IsMine = stands_still,
-    ) -> None:
-        roots = everything() if roots is None else roots
-        self._deadline, self._is_mine = deadline, is_mine
-        self._spared: set[Node] = set()
-        self.sweep = sweep = Sweep(roots, mark(roots))
-        sweep.errors, sweep.passed, sweep.spared = [], [], self._spared
-        self._wait = wait_of(sweep, subject)
+def sweep_sparing(sweep: Sweep, timeout: float, is_mine: IsMine = stands_still) -> list[Node]:
+    """Wait for all but the caller, until the timeout. Returns what is left, newest first."""
+    spared: set[Node] = set()
+    sweep.passed, sweep.spared = [], spared
+    sent.clear()  # an interrupt may have left a node there, which would be waited for in vain
+    awaited[sweep] = sweep.failures
+    canceller, waiter = Canceller(sweep.draining), Waiter()
+    patience = Wait("the shutdown", partial(describe_sweep, sweep))
 
-    def run(self) -> list[Node]:
-        """Wait until the deadline for all but the caller. Returns what is left, newest first."""
-        sweep = self.sweep
-        sent.clear()  # an interrupt may have left a node there, which would be waited for in vain
-        awaited[sweep] = None
-        if has_destructors(sweep):
-            timeout = self._deadline - monotonic()
-            always(self._sweep, Watchdog(self._wait, timeout, lambda: sweep.queue[-1:]).stop)
-        else:
-            self._sweep()
-        del awaited[sweep]
-        left = above(node for node in self._spared if node.state != DONE)
-        return sorted(left, key=by_age, reverse=True)
-
-    def _sweep(self) -> None:
-        canceller, waiter = Canceller(self.sweep.draining), Waiter()
-        while (obstacle := self.sweep.advance()) is not None:
-            left = inf if _is_destructor(obstacle) else self._deadline - monotonic()
-            if left > 0 and not obstacle.is_behind(self._is_mine):
+    def see_through() -> None:
+        while (obstacle := sweep.advance()) is not None:
+            left = inf if _is_destructor(obstacle) else patience.began + timeout - monotonic()
+            if left > 0 and not obstacle.is_behind(is_mine):
                 pause = min(left, canceller.repeat())
-                self._wait.sleep(waiter, obstacle.watched, obstacle.remains, pause)
+                patience.sleep(waiter, obstacle.watched, obstacle.remains, pause)
             elif obstacle.remains():
-                self._spared.update(owned([obstacle.node]))
+                spared.update(owned([obstacle.node]))
+
+    patience.watched(see_through, timeout, sweep)
+    del awaited[sweep]
+    return sorted(above(node for node in spared if node.state != DONE), key=by_age, reverse=True)
 
 
 def _is_destructor(obstacle: Obstacle) -> bool:
@@ -121,5 +105,4 @@ def _is_destructor(obstacle: Obstacle) -> bool:
         return True
     if place is None or place.is_stuck() or node.busy or node.has_dependants:
         return False
-    # A lock that is held, with no destructor begun, is held by a call or by the errand itself.
-    return node.lock is None or all(holder is None for holder in node.lock._holders())
+    return node.lock is None or not any(node.lock._holders())

@@ -7,33 +7,29 @@ All progress is in the nodes, so sweeps may overlap, and one that is interrupted
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._gate import gate
-from .._gate.request import current_request
 from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, INHERITED, PIN, Wake
 from .background import spawn
-from .cancel import outside_request
-from .collector import Resume, as_collector, in_collector, restore_errno, save_errno
+from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
+from .failures import Failure, awaited, log_failures, settle_failures
 from .log import log
 from .node import Node, by_age, owned
 from .options import OFF_LOOP, Place
 from .process import in_forked_child, process
 from .waiting import IsMine, is_leased_by, is_locked_by
 
-# The sweeps that a caller is waiting for, and that errors are therefore given to.
-awaited: dict[Sweep, None] = {}
+is_busy = attrgetter("busy")
 
 # The nodes that are left to a place or a lock to destroy, so that closing again adds nothing there.
 sent: set[Node] = set()
 in_forked_child(sent.clear)
-
-_is_busy = attrgetter("busy")
 
 
 class Obstacle(NamedTuple):
@@ -52,6 +48,9 @@ class Obstacle(NamedTuple):
         )
 
 
+_AGAIN = Obstacle(None, None, bool)  # type: ignore[arg-type]
+
+
 def mark(roots: list[Node], with_owned: bool = True) -> list[Node]:
     if (observer := process.observer) is not None:
         observer.closing([n for n in (owned(roots) if with_owned else roots) if not n.closed])
@@ -59,98 +58,89 @@ def mark(roots: list[Node], with_owned: bool = True) -> list[Node]:
 
 
 class Sweep:
-    retiring = False  # what the roots own is marked only once they have drained
     off_loop = False  # it is to run no destructor on an event loop's thread
     is_errand = False  # it destroys one node for another sweep, which sees to what that frees
     is_parked = False
     turn: Any = None  # in the lock of the node at the end of the queue
-    interrupt: BaseException | None = None  # raised in a destructor; to be raised again
     spared: Collection[Node] = ()  # to be passed over
-    reached: Collection[Node] = ()  # closed by others, and freed by this sweep
-    errors: list[tuple[Node, BaseException]]  # once it is awaited
     passed: list[Node] | None = None  # if a list, gets each finished node
 
-    def __init__(self, roots: list[Node], nodes: list[Node]) -> None:
-        self.roots = roots
+    def __init__(self, nodes: list[Node], retiring: bool = False) -> None:
+        """With `retiring`, what the nodes own is marked only once they have drained."""
+        self.draining = [*filter(is_busy, nodes)]
+        self.retiring = retiring and bool(self.draining)
+        if retiring and not self.draining:
+            nodes = mark(nodes)
+            self.draining = [*filter(is_busy, nodes)]
         self.nodes = nodes  # closed, and oldest first
-        self.queue = nodes[:]
-        self.draining = [*filter(_is_busy, nodes)]
+        self.queue = nodes[:]  # what is left of them, and the other closed nodes that they freed
+        self.failures: list[Failure] = []
+
+    def __contains__(self, node: object) -> bool:
+        return _is_in(self.nodes, node) or _is_in(self.queue[:], node)
 
     def advance(self) -> Obstacle | None:
         """Go on until something is in the way."""
-        if current_request.get() is not None:
-            return outside_request(self.advance)
-        while self.draining or self.retiring:
-            if not self.draining:
-                Sweep.__init__(self, self.roots, mark(self.roots))
+        while self.draining:
+            if (node := self.draining[-1]).busy and node not in self.spared:
+                return Obstacle(node, node, partial(is_busy, node))
+            self.draining.pop()
+            if self.retiring and not self.draining:
+                self.nodes = mark(self.nodes)
+                self.queue, self.draining = self.nodes[:], [*filter(is_busy, self.nodes)]
                 self.retiring = False
-            elif (node := self.draining[-1]).busy and node not in self.spared:
-                return Obstacle(node, node, partial(_is_busy, node))
-            else:
-                self.draining.pop()
 
-        queue = self.queue
-        while queue:
-            node = queue[-1]
-            if node not in self.spared:
-                place = _place_of(node, self.off_loop)
-                if place is None and node.lock is None:
-                    obstacle = None if gate.destroy(node, self) else self._why_not(node)
-                else:
-                    obstacle = self._destroy_with_care(node, place)
-                if obstacle is _AGAIN:
-                    continue
-                if obstacle is not None:
-                    return obstacle
-            if self.turn is not None:
-                self.leave_line()
+        while self.queue:
+            node = self.queue[-1]
+            obstacle = None if node in self.spared else self._destroy(node)
+            if obstacle is _AGAIN:
+                continue
+            if obstacle is not None:
+                return obstacle
+            self.leave_line()
             if self.passed is not None and node.state == DONE:
                 self.passed.append(node)
-            freed = node.freed()
-            queue.pop()
-            if freed and not self.is_errand:
-                self._enqueue(freed)
+            if not self.is_errand and (freed := node.freed()):
+                self.enqueue(freed)
+                del self.queue[bisect_left(self.queue, node.serial, key=by_age)]
+            else:
+                self.queue.pop()
         return None
 
-    def _enqueue(self, freed: list[Node]) -> None:
-        for node in freed:
-            at = bisect_left(self.queue, node.serial, key=by_age)
-            if self.queue[at : at + 1] != [node]:
-                if not isinstance(self.reached, set):
-                    self.reached = set()
-                self.reached.add(node)
-                self.queue.insert(at, node)
+    def enqueue(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if not _is_in(self.queue, node):
+                insort(self.queue, node, key=by_age)
 
-    def _why_not(self, node: Node) -> Obstacle | None:
-        """What to wait for, if anything, given a node that was not ready."""
-        if (state := node.state) == DESTROYING:
-            return Obstacle(node, node, lambda: node.state == DESTROYING)
-        if state == DONE or node.skip == ABANDONED:
-            return None
-        # A dependant's sweep will come back for the node. But one that is made too late, under a
-        # pin, is being destroyed this moment, so a caller waits for the pin.
-        if not node.busy and node.has_dependants and not node.busy and node.has_dependants:
-            return None
-        if not node.busy:
-            return _AGAIN
-        if node in self.reached:  # a close waits for its own leases only
-            Sweep([node], [node]).park()
-            return None
-        return Obstacle(node, node, partial(_is_busy, node))
-
-    def _destroy_with_care(self, node: Node, place: Place | None) -> Obstacle | None:
-        """Destroy a node in its place, and with its lock."""
+    def _destroy(self, node: Node) -> Obstacle | None:
+        """Destroy a node in its place, and with its lock. None if this sweep is done with it."""
         if node.state != CLOSED or node.skip == ABANDONED or node.busy or node.has_dependants:
             self.leave_line()
             return self._why_not(node)
-        if _runs_users_code(node):
+        place = _place_of(node, self.off_loop)
+        if (place is not None or node.lock is not None) and _runs_users_code(node):
             if place is not None and not place.is_here():
                 self.leave_line()
                 if _send(node, partial(place.post, partial(_run_errand, node, self.off_loop))):
                     return Obstacle(node, node, lambda: node.state != DONE, place)
             if node.lock is not None and (obstacle := self._take_turn(node)) is not None:
                 return obstacle
-        return None if gate.destroy(node, self) else _AGAIN
+        return None if gate.destroy(node, self.failures) else _AGAIN
+
+    def _why_not(self, node: Node) -> Obstacle | None:
+        if (state := node.state) == DESTROYING:
+            return Obstacle(node, node, lambda: node.state == DESTROYING)
+        if state == DONE or node.skip == ABANDONED:
+            return None
+        if not node.busy:
+            # The sweep of its last dependant will come back for it. But a child that is made too
+            # late is linked and destroyed under a pin, which a caller waits for: so look twice.
+            is_held = node.has_dependants and not node.busy and node.has_dependants
+            return None if is_held else _AGAIN
+        if _is_in(self.nodes, node):
+            return Obstacle(node, node, partial(is_busy, node))
+        Sweep([node]).park()  # a close waits for its own leases only
+        return None
 
     def _take_turn(self, node: Node) -> Obstacle | None:
         # With nobody waiting, this thread may be anywhere within a call, so it does not re-enter.
@@ -164,7 +154,7 @@ class Sweep:
         if is_awaited:
             return Obstacle(node, turn, lambda: turn._in_line and node.state != DONE)
         if node in sent:
-            self.leave_line()
+            turn.release()
         _send(node, partial(_defer, turn, node, self.off_loop))
         self.turn = None
         return Obstacle(node, node, lambda: node.state != DONE)
@@ -174,75 +164,40 @@ class Sweep:
             self.turn.release()
             self.turn = None
 
-    def failed(self, node: Node, error: BaseException) -> None:
-        """Give a destructor's error to whoever is waiting for the node, or else to the log."""
-        if not (isinstance(error, Exception) or self.is_errand):
-            self.interrupt = error
-            return
-        takers = [s for s in list(awaited) if s is self or node in s.reached or s._has(node)]
-        for sweep in takers:
-            sweep.errors.append((node, error))
-            if sweep not in awaited:  # it has just stopped waiting
-                sweep.log_errors()
-        if not takers:
-            _log_failure(node, error)
-
-    def _has(self, node: Node) -> bool:
-        at = bisect_left(self.nodes, node.serial, key=by_age)
-        return self.nodes[at : at + 1] == [node]
-
-    def log_errors(self) -> None:
-        try:
-            while True:
-                _log_failure(*self.errors.pop(0))
-        except IndexError:
-            pass
-
-    def raise_interrupt(self) -> None:
-        interrupt, self.interrupt = self.interrupt, None
-        if interrupt is not None:
-            raise interrupt
-
     def park(self, is_retry: bool = False) -> None:
         """Go as far as is possible now, and leave the rest to whoever clears the obstacle."""
+        failures = self.failures
         try:
             self.is_parked = False
-            while (obstacle := self.advance()) is not None and not self.interrupt:
-                # A close that is retried finds its first sweep here, and adds no second.
-                key = self if self.reached else (self.retiring, self.off_loop, *self.roots)
-                wake, self.is_parked = Resume(self._wake), True
+            while (obstacle := self.advance()) is not None:
+                log_failures(failures) if self.is_errand else settle_failures(failures)
+                key, wake, self.is_parked = self._key(), Resume(self._wake), True
                 gate.watch(obstacle.node, key, wake)
                 if obstacle.remains() or not gate.unwatch(obstacle.node, key, wake):
                     return
-            self.raise_interrupt()
         except BaseException:
             self.is_parked = False
             if not is_retry:
                 self.successor().park(is_retry=True)
             raise
+        log_failures(failures) if self.is_errand else settle_failures(failures)
+
+    def _key(self) -> object:
+        """A close that is retried finds its first sweep under the same key, and adds no second."""
+        return self.retiring, self.off_loop, self.is_errand, *self.queue
 
     def _wake(self) -> None:
-        if not self.is_parked:  # the gate is trying again, after an interrupt that `park` has met
-            return
-        if in_collector():
-            return as_collector(Sweep.park, self)
-        errno = save_errno()
-        try:
-            self.park()
-        finally:
-            restore_errno(errno)
+        if self.is_parked:  # if not, the gate is trying again after an interrupt that `park` met
+            as_collector(Sweep.park, self) if in_collector() else keeping_errno(self.park)
 
     def successor(self) -> Sweep:
         """A new sweep for what this one leaves undone, wherever it has stopped."""
         self.leave_line()
-        sweep = Sweep(self.roots, self.nodes)
-        sweep.retiring, sweep.off_loop = self.retiring, self.off_loop
-        sweep.is_errand = self.is_errand
-        sweep._enqueue(list(self.reached))
+        sweep = Sweep(self.nodes, self.retiring)
+        sweep.off_loop, sweep.is_errand = self.off_loop, self.is_errand
+        sweep.failures = self.failures
+        sweep.enqueue(self.queue)
         return sweep
-
-
-_AGAIN = Obstacle(None, None, bool)  # type: ignore[arg-type]
 
 
 def wake_aside(waiter: Wake) -> None:
@@ -253,6 +208,15 @@ def wake_aside(waiter: Wake) -> None:
         log("no thread could be started for a destructor, which is left for a later close")
 
 
+def _is_in(oldest_first: list[Node], node: Any) -> bool:
+    at = bisect_left(oldest_first, node.serial, key=by_age)
+    return oldest_first[at : at + 1] == [node]
+
+
+def _place_of(node: Node, off_loop: bool) -> Place | None:
+    return node.options.place or (OFF_LOOP if off_loop or node.off_loop else None)
+
+
 def _runs_users_code(node: Node) -> bool:
     if node.skip:
         return node.skip != INHERITED and node.options.free_status is not None
@@ -260,41 +224,35 @@ def _runs_users_code(node: Node) -> bool:
 
 
 def _send(node: Node, send: Callable[[], object]) -> bool:
-    if node in sent:
-        return True
+    """Leave a node to someone else, unless it has been. False if `send` returns that."""
     try:
-        sent.add(node)
-        if send() is not False:
-            return True
+        if node not in sent:
+            sent.add(node)
+            if send() is False:
+                sent.discard(node)
+                return False
+        return True
     except BaseException:
         sent.discard(node)
         raise
-    sent.discard(node)
-    return False
-
-
-def _place_of(node: Node, off_loop: bool) -> Place | None:
-    return node.options.place or (OFF_LOOP if off_loop or node.off_loop else None)
-
-
-def _errand(node: Node, off_loop: bool) -> Sweep:
-    sweep = Sweep([node], [node])
-    sweep.is_errand, sweep.off_loop = True, off_loop
-    return sweep
 
 
 def _run_errand(node: Node, off_loop: bool) -> None:
     sent.discard(node)
-    _errand(node, off_loop).park()
+    sweep = Sweep([node])
+    sweep.is_errand, sweep.off_loop = True, off_loop
+    sweep.park()
 
 
 def _defer(turn: Any, node: Node, off_loop: bool) -> None:
+    failures: list[Failure] = []
+
     def destroy_if_here() -> None:
         if (place := _place_of(node, off_loop)) is None or place.is_here():
-            outside_request(partial(gate.destroy, node, _errand(node, off_loop)))
+            gate.destroy(node, failures)
 
-    defer(turn, Deferred(destroy_if_here, partial(_run_errand, node, off_loop)))
+    def afterwards() -> None:
+        _run_errand(node, off_loop)
+        settle_failures(failures)
 
-
-def _log_failure(node: Node, error: BaseException) -> None:
-    log(f"the destructor of {node.name!r} failed", error)
+    defer(turn, Deferred(destroy_if_here, afterwards))

@@ -5,17 +5,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import Empty
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from .._gate import gate
 from .._gate.holder import Holder, gevent_hub
 from .._gate.terms import CLEANUP, DESTROYING
 from .._stdlib import SimpleQueue, start_new_thread
 from .deferral import rescue
+from .interrupts import always
 from .log import log
 from .node import Node
 from .stacks import current_frames, format_stack
 from .waiter import AsyncWaiter, Waiter
+
+T = TypeVar("T")
 
 STALL = 10.0  # seconds after which a wait explains itself
 
@@ -99,36 +102,34 @@ class Wait:
             self._unlogged.pop()
             log(f"{self._subject} has waited {monotonic() - self.began:.0f} s:{self._explain()}")
 
+    def watched(self, work: Callable[[], T], timeout: float, sweep: Any) -> T:
+        """Call `work`. Should a destructor keep it past the timeout, a watchdog says which."""
+        if not any(node.destroy is not None or node.needs for node in sweep.queue):
+            return work()
+        stop, stopped = SimpleQueue(), SimpleQueue()
 
-class Watchdog:
-    """A thread that speaks for a wait which is inside a destructor, and past its timeout."""
+        def watch() -> None:
+            seen, looks = None, 0  # a destructor that is merely slow is given a second
+            while looks < 2 or monotonic() < self.began + min(timeout, STALL):
+                with suppress(Empty):
+                    stop.get(timeout=_LOOK)
+                    break
+                running = [node for node in sweep.queue[-1:] if node.state == DESTROYING]
+                seen, looks = running, looks + 1 if running and running == seen else 0
+            else:
+                self.log_stall()
+            stopped.put(None)
 
-    def __init__(self, wait: Wait, timeout: float, current: Callable[[], list[Node]]) -> None:
-        self._wait, self._current = wait, current
-        self._due = wait.began + min(timeout, STALL)
-        self._stop, self._stopped = SimpleQueue(), SimpleQueue()
-        try:
-            start_new_thread(self._watch, ())
-        except RuntimeError:
-            self._stopped.put(None)
-
-    def stop(self) -> None:
-        self._stop.put(None)
-        with suppress(Empty):
-            self._stopped.put(self._stopped.get(timeout=_LOOK))
-
-    def _watch(self) -> None:
-        seen: list[Node] = []
-        looks = 0  # at the same destructor; one that is merely slow is given a second
-        while looks < 2 or monotonic() < self._due:
+        def join() -> None:
+            stop.put(None)
             with suppress(Empty):
-                self._stop.get(timeout=_LOOK)
-                break
-            running = [node for node in self._current() if node.state == DESTROYING]
-            seen, looks = running, looks + 1 if running and running == seen else 0
-        else:
-            self._wait.log_stall()
-        self._stopped.put(None)
+                stopped.put(stopped.get(timeout=_LOOK))
+
+        try:
+            start_new_thread(watch, ())
+        except RuntimeError:
+            return work()
+        return always(work, join)
 
 
 def describe(nodes: Iterable[Node], lock: Any = None) -> str:

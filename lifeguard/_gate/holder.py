@@ -14,6 +14,7 @@ class Holder(NamedTuple):
     greenlet: weakref.ref[Any] | None  # None for a thread's main greenlet, and without gevent
     task: weakref.ref[Any] | None
     ident: int
+    stack: object  # the thread and the greenlet, as one key
 
     @property
     def task_name(self) -> str | None:
@@ -29,12 +30,13 @@ class Holder(NamedTuple):
 def identify(thread: int) -> Holder:
     """The holder that is running, given the gate's number for this thread."""
     greenlet, task = _current_greenlet(), current_task()
-    return Holder(
-        thread,
-        None if greenlet is None else weakref.ref(greenlet),
-        None if task is None else weakref.ref(task),
-        get_ident(),
-    )
+    if greenlet is None:
+        return Holder(thread, None, _weakly(task), get_ident(), thread)
+    return Holder(thread, _weakly(greenlet), _weakly(task), get_ident(), (thread, id(greenlet)))
+
+
+def _weakly(obj: object) -> weakref.ref[Any] | None:
+    return None if obj is None else weakref.ref(obj)
 
 
 def gevent_hub() -> Any:

@@ -65,6 +65,9 @@ class Policy(Protocol):
     def cut_off(self) -> None:
         """The `with` block of a cancelled call has been left."""
 
+    def failed(self, node: Any, error: BaseException, failures: Any) -> None:
+        """A destructor raised. Its node is not yet DONE."""
+
     def dropped(self, node: Any) -> None:
         """The handle of an open node has been collected."""
 

@@ -125,7 +125,7 @@ def _blocks_here() -> tuple[Block, ...]:
 
 
 def this_thread() -> object:
-    return gate.current_holder()[:2]
+    return gate.current_holder().stack
 
 
 def _is_main_thread() -> bool:

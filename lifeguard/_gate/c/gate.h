@@ -112,7 +112,7 @@ struct Node {
     Py_ssize_t serial; /* fixed */
     int count;
     unsigned generation;
-    char state, skip, forked, reuse, tracked, keeps_alive, off_loop;
+    char state, skip, forked, reuse, tracked, keeps_alive, off_loop, placed;
     char seen; /* within one transition */
 };
 
@@ -266,6 +266,12 @@ is_usable(const Node *node)
     return node->skip != INHERITED || node->reuse;
 }
 
+static inline int
+is_freed(Node *node)
+{
+    return current(node)->state != OPEN && node->state != DONE && ring_is_empty(&node->dependants);
+}
+
 /* leases.c: call these within a transition that `begin_for` began, or within one of all ------ */
 
 static inline Transition
@@ -277,6 +283,7 @@ begin_for(const Lease *lease)
 int admit(Transition *transition, Lease *lease, int take_lock);
 int branch(Lease *lease, Lease *trunk);
 void hold(Lease *lease);
+void grant(Transition *transition, Lease *lease, Lease *beside);
 PyObject *enter(Transition *transition, Lease *lease, PyObject *holder);
 void end_lease(Transition *transition, Lease *lease, int keep_lock);
 void leave_lock(Transition *transition, Lease *lease);

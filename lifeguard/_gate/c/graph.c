@@ -276,12 +276,16 @@ claim(Node *node, Lease *lease, PyObject **destructor)
 {
     Transition transition = begin(NULL);
     int is_ready = current(node)->state == CLOSED && node->skip != ABANDONED &&
-                   ring_is_empty(&node->dependants) && !is_busy(node);
+                   ring_is_empty(&node->dependants) && !is_busy(node) &&
+                   (!lease->lock || current_lock(lease->lock)->taken < lease->lock->places);
     if (is_ready) {
         node->state = DESTROYING;
         lease->generation = generation;
         ring_append(&node->leases, &lease->on_node);
         hold(lease);
+        if (lease->lock != NULL) {
+            grant(NULL, lease, NULL);
+        }
         *destructor = node->skip == INHERITED ? NULL : node->destroy;
     }
     end(&transition);
@@ -334,47 +338,115 @@ finish(Node *node, Lease *lease)
 }
 
 static int
-report(PyObject *sweep, Node *node)
+report(Node *node, PyObject *failures)
 {
     Error error = set_aside();
     PyErr_NormalizeException(&error.type, &error.value, &error.traceback);
     if (error.traceback != NULL) {
         PyException_SetTraceback(error.value, error.traceback);
     }
-    int status = status_of(PyObject_CallMethod(sweep, "failed", "OO", node, error.value));
+    int status = status_of(POLICY("failed", "OOO", node, error.value, failures));
     Py_XDECREF(error.type);
     Py_XDECREF(error.value);
     Py_XDECREF(error.traceback);
     return status;
 }
 
-static PyObject *
-destroy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+/* Returns whether it did, or -1. */
+static int
+destroy_node(Node *node, PyObject *failures, Lock *lock)
 {
-    if (check_arguments("NO", args, count) < 0) {
-        return NULL;
-    }
+    PyObject *request, *token = NULL, *destructor = NULL;
     if (STACK_LEFT(PyThreadState_Get()) < DESTRUCTORS_STACK) {
-        return PyErr_Format(PyExc_RecursionError, "too little stack is left to run a destructor");
+        PyErr_SetString(PyExc_RecursionError, "too little stack is left to run a destructor");
+        return -1;
     }
-    Node *node = (Node *)args[0];
-    PyObject *holder = current_holder(), *destructor = NULL;
-    Lease *lease = holder ? new_lease(node, ROLE_CLEANUP, NULL, NULL, holder) : NULL;
-    if (lease == NULL) {
-        return NULL;
+    PyObject *holder = current_holder();
+    Lease *lease = holder ? new_lease(node, ROLE_CLEANUP, lock, NULL, holder) : NULL;
+    if (lease == NULL || PyContextVar_Get(current_request, NULL, &request) < 0) {
+        Py_XDECREF(lease);
+        return -1;
     }
-    int status = 0, claimed = claim(node, lease, &destructor);
+    int status = request == Py_None || (token = PyContextVar_Set(current_request, Py_None)) ? 0 : -1;
+    int claimed = status == 0 && claim(node, lease, &destructor);
     /* Once claimed, the destructor and the value change only on this thread. */
     if (destructor != NULL && status_of(PyObject_CallOneArg(destructor, node->value)) < 0) {
-        status = report(args[1], node);
+        status = report(node, failures);
     }
     if (claimed) {
         let_go_of_value(node);
         status |= finish(node, lease);
     }
+    if (token != NULL) {
+        Error earlier = set_aside();
+        status |= PyContextVar_Reset(current_request, token);
+        Py_DECREF(token);
+        bring_back(earlier);
+    }
     lease->finished = lease->kept == NULL;
     Py_DECREF(lease);
-    return status < 0 ? NULL : PyBool_FromLong(claimed);
+    Py_DECREF(request);
+    return status < 0 ? -1 : claimed;
+}
+
+static PyObject *
+destroy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    int destroyed =
+        check_arguments("NO", args, count) < 0 ? -1 : destroy_node((Node *)args[0], args[1], NULL);
+    return destroyed < 0 ? NULL : PyBool_FromLong(destroyed);
+}
+
+/* Put a node in its place in a list that is oldest first, unless it is there. */
+static int
+enqueue(PyObject *queue, Node *node)
+{
+    Py_ssize_t low = 0, high = PyList_GET_SIZE(queue);
+    while (low < high) {
+        Py_ssize_t middle = low + (high - low) / 2;
+        Node *other = (Node *)PyList_GET_ITEM(queue, middle);
+        if (other == node) {
+            return 0;
+        }
+        if (other->serial < node->serial) {
+            low = middle + 1;
+        }
+        else {
+            high = middle;
+        }
+    }
+    return PyList_Insert(queue, low, (PyObject *)node);
+}
+
+/* The queue is the caller's alone, so it stays as it is while a destructor runs. */
+static PyObject *
+sweep(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("OO", args, count) < 0 || check_nodes(args[0]) < 0) {
+        return NULL;
+    }
+    PyObject *queue = args[0];
+    int status = PyList_CheckExact(queue);
+    while (status > 0 && PyList_GET_SIZE(queue) > 0) {
+        Py_ssize_t last = PyList_GET_SIZE(queue) - 1;
+        Node *node = (Node *)PyList_GET_ITEM(queue, last);
+        Transition transition = begin(node);
+        int is_simple = !node->placed && !node->off_loop;
+        end(&transition);
+        if ((status = is_simple ? destroy_node(node, args[1], node->lock) : 0) <= 0) {
+            break;
+        }
+        Py_SET_SIZE(queue, last); /* its reference to the node is now ours */
+        transition = begin(NULL);
+        EACH_EDGE(edge, node) {
+            if (status > 0 && is_freed(edge->to) && enqueue(queue, edge->to) < 0) {
+                status = -1;
+            }
+        }
+        end(&transition);
+        Py_DECREF(node);
+    }
+    return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static int
@@ -523,5 +595,6 @@ PyMethodDef graph_functions[] = {
     {"nodes", METHOD(nodes), METH_NOARGS, NULL},
     {"relink", METHOD(relink), METH_FASTCALL, NULL},
     {"replace", METHOD(replace), METH_FASTCALL, NULL},
+    {"sweep", METHOD(sweep), METH_FASTCALL, NULL},
     {0},
 };

@@ -43,7 +43,7 @@ is_granted(const Lease *lease)
 }
 
 /* Give a lease a place of its own or, with `beside`, a share in that lease's. */
-static void
+void
 grant(Transition *transition, Lease *lease, Lease *beside)
 {
     Lock *lock = lease->lock;

@@ -202,9 +202,8 @@ node_freed(Node *self, PyObject *Py_UNUSED(ignored))
     Transition transition = begin(NULL);
     PyObject *found = PyList_New(0);
     EACH_EDGE(edge, self) {
-        Node *other = current(edge->to);
-        if (other->state != OPEN && other->state != DONE && ring_is_empty(&other->dependants)) {
-            append(&found, (PyObject *)other);
+        if (is_freed(edge->to)) {
+            append(&found, (PyObject *)edge->to);
         }
     }
     end(&transition);
@@ -245,6 +244,7 @@ static PyGetSetDef node_getset[] = {
     FIELD(tracked, get_flag, set_flag),
     FIELD(keeps_alive, get_flag, set_flag),
     FIELD(off_loop, get_flag, set_flag),
+    FIELD(placed, get_flag, set_flag),
     FIELD(forked, get_flag, NULL),
     FIELD(state, get_number, NULL),
     FIELD(skip, get_number, NULL),

@@ -4,7 +4,7 @@ Read `records.py`, then the transitions in `graph.py` and `leases.py`. `transiti
 each one whole, and `objects.py` has the objects that users hold.
 """
 
-from .graph import abandon, destroy, detach, link, mark, nodes, relink, replace
+from .graph import abandon, destroy, detach, link, mark, nodes, relink, replace, sweep
 from .leases import acting, cancel, unwatch, watch
 from .objects import BaseHandle, BaseLock, Guard, Lease, admit, audit, bypass_lock
 from .records import Node, current_holder
@@ -32,6 +32,7 @@ __all__ = [
     "relink",
     "replace",
     "set_policy",
+    "sweep",
     "unwatch",
     "watch",
 ]

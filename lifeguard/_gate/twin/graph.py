@@ -2,12 +2,14 @@
 
 import sys
 import weakref
+from bisect import bisect_left
 from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from ... import _stdlib
+from ..request import current_request
 from ..terms import (
     ABANDONED,
     CLEANUP,
@@ -25,8 +27,8 @@ from ..terms import (
     TRANSFER,
     TRANSFERRED,
 )
-from .leases import end, hold, wake
-from .records import HELD, WAITING, LeaseRecord, Node, current_holder
+from .leases import end, grant, has_room, hold, wake
+from .records import HELD, WAITING, LeaseRecord, LockRecord, Node, current_holder
 from .transition import adds, changes, core, let_go, process, removes, require_stack
 
 # The frames that a destructor can count on. With fewer, it is left for a later close or the exit.
@@ -176,20 +178,43 @@ def _close(node: Node) -> None:
         end(lease)
 
 
-def destroy(node: Node, sweep: Any) -> bool:
-    """Destroy a node if it is ready. An error goes to `sweep.failed`, before the node is DONE."""
+def sweep(queue: list[Any], failures: object) -> None:
+    """Destroy nodes from the newest end of a sorted queue, until one is not simply ready.
+
+    What that frees joins the queue. A lock is taken only if it has a place free.
+    """
+    while queue:
+        node = queue[-1]
+        if node.placed or node.off_loop or not _destroy(node, failures, node.lock):
+            return
+        for freed in node.freed():
+            at = bisect_left(queue, freed.serial, key=attrgetter("serial"))
+            if queue[at : at + 1] != [freed]:
+                queue.insert(at, freed)
+        del queue[bisect_left(queue, node.serial, key=attrgetter("serial"))]
+
+
+def destroy(node: Node, failures: object) -> bool:
+    """Destroy a node if it is ready. The caller has seen to its lock and its place."""
+    return _destroy(node, failures, None)
+
+
+def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
     require_stack(_DESTRUCTORS_STACK)
-    lease, called = LeaseRecord(node, CLEANUP, None, current_holder()), False
+    lease, called = LeaseRecord(node, CLEANUP, lock, current_holder()), False
+    request = current_request.get()
     try:
         if _claim(node, lease):
             destructor = None if node._skip == INHERITED else node.destroy
+            if request is not None:  # no deadline may stop or refuse what a destructor does
+                current_request.set(None)
             try:
                 # One line: CPython delivers no interrupt between a store and the call after it.
                 called = True; destructor is None or destructor(node.value)  # noqa: E702  # fmt: skip
             except BaseException as error:
                 if not called:
                     raise
-                sweep.failed(node, error)
+                core.policy.failed(node, error, failures)
             # Freeing a value may be part of destroying it, so that comes while the edges hold.
             del destructor
             if node.skip != INHERITED:
@@ -199,6 +224,9 @@ def destroy(node: Node, sweep: Any) -> bool:
     except BaseException:
         _finish(node, lease, called)
         raise
+    finally:
+        if request is not None:
+            current_request.set(request)
 
 
 @changes
@@ -206,8 +234,12 @@ def _claim(node: Node, lease: LeaseRecord) -> bool:
     node._inherit()
     if node._state != CLOSED or node._skip == ABANDONED or node._dependants or node._is_busy():
         return False
+    if lease.lock is not None and not has_room(lease.lock):
+        return False
     node._leases[lease], node._state = None, DESTROYING
     hold(lease)
+    if lease.lock is not None:
+        grant(lease, lease.lock, object())
     return True
 
 

@@ -118,9 +118,9 @@ def bypass_lock(lease: LeaseRecord) -> None:
 def _request(lease: LeaseRecord, lock: LockRecord) -> None:
     lock._inherit()
     if _may_reenter(lease, lock):
-        _grant(lease, lock, next(iter(lock._granted.values())))
-    elif _has_room(lock) and not lock._queue:
-        _grant(lease, lock, object())
+        grant(lease, lock, next(iter(lock._granted.values())))
+    elif has_room(lock) and not lock._queue:
+        grant(lease, lock, object())
     else:
         lock._queue[lease] = None
 
@@ -139,11 +139,12 @@ def _may_reenter(lease: LeaseRecord, lock: LockRecord) -> bool:
     )
 
 
-def _has_room(lock: LockRecord) -> bool:
+def has_room(lock: LockRecord) -> bool:
+    lock._inherit()
     return len(set(lock._granted.values())) < lock._places
 
 
-def _grant(lease: LeaseRecord, lock: LockRecord, place: object) -> None:
+def grant(lease: LeaseRecord, lock: LockRecord, place: object) -> None:
     lock._granted[lease] = place
     hold(lease)
     wake(lease.waiters)
@@ -157,9 +158,9 @@ def _leave_lock(lease: LeaseRecord) -> None:
     lock._granted.pop(lease, None)
     while lock._queue:
         first = next(iter(lock._queue))
-        if first not in lock._granted and not _has_room(lock):
+        if first not in lock._granted and not has_room(lock):
             break
-        _grant(first, lock, lock._granted.get(first, object()))
+        grant(first, lock, lock._granted.get(first, object()))
 
 
 @adds

@@ -277,7 +277,7 @@ class BaseLock(LockRecord):
         self._blocks: dict[Lease[Any], None] = {}
 
     def __enter__(self) -> None:
-        turn = None
+        turn: Lease[Any] | None = None
         try:
             turn = admit(None, PIN, self)
             assert turn is not None
@@ -299,10 +299,10 @@ class BaseLock(LockRecord):
             raise
 
     def _innermost(self) -> Lease[Any]:
-        blocks: list[Lease[Any]] = list(self._blocks)
-        for turn in reversed(blocks):
-            if turn._holder.ident == _stdlib.get_ident():
-                return turn
+        me = _stdlib.get_ident()
+        if mine := [turn for turn in list(self._blocks) if turn._holder.ident == me]:
+            innermost: Lease[Any] = mine[-1]
+            return innermost
         raise RuntimeError("a lock's `with` block must end on the thread where it began")
 
     def _end(self, turn: Lease[Any]) -> None:

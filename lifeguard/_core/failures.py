@@ -1,0 +1,61 @@
+"""Where a destructor's error goes: to everyone who is waiting for its node, or else to the log."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from .._errors import DestroyError
+from .log import log
+from .node import Node
+
+
+class Failure(NamedTuple):
+    node: Node
+    error: BaseException
+    is_heard: bool  # a caller of another close is going to raise it
+
+
+# The sweeps that a caller is waiting for, with the list that each caller will read.
+awaited: dict[Container[Node], list[Failure]] = {}
+
+
+def failed(node: Node, error: BaseException, failures: list[Failure]) -> None:
+    """`failures` is that of the sweep which ran the destructor."""
+    others = [(s, theirs) for s, theirs in awaited.copy().items() if theirs is not failures]
+    others = [(sweep, theirs) for sweep, theirs in others if node in sweep]
+    failures.append(Failure(node, error, is_heard=bool(others)))
+    for sweep, theirs in others:
+        theirs.append(Failure(node, error, is_heard=False))
+        if sweep not in awaited:  # it has just stopped waiting
+            log_failures(theirs)
+
+
+def is_interrupted(failures: list[Failure]) -> bool:
+    return any(not isinstance(failure.error, Exception) for failure in failures)
+
+
+def log_failures(failures: list[Failure]) -> BaseException | None:
+    """Empty the list. Returns a KeyboardInterrupt or the like, for the caller to raise."""
+    interrupt = None
+    while True:
+        try:
+            node, error, is_heard = failures.pop(0)
+        except IndexError:
+            return interrupt
+        if not isinstance(error, Exception):
+            interrupt = error
+        elif not is_heard:
+            log(f"the destructor of {node.name!r} failed", error)
+
+
+def settle_failures(failures: list[Failure]) -> None:
+    """For a caller that does not wait for destructors, and so is not given their errors."""
+    if (interrupt := log_failures(failures)) is not None:
+        raise interrupt
+
+
+def raise_failures(failures: list[Failure]) -> None:
+    if is_interrupted(failures):
+        settle_failures(failures)
+    text = "; ".join(f"{node.name!r}: {error!r}" for node, error, _ in failures)
+    errors = [failure.error for failure in failures]
+    raise DestroyError(f"failed to destroy {text}", errors) from errors[0]
