@@ -1,0 +1,93 @@
+"""Public test suites that know nothing of lifeguard, from their source distributions.
+
+Only tests that stay on loopback are chosen. Fetching them needs a package index.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+import venv
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.children import ROOT
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    version: str
+    args: str
+    needs: str = ""
+
+    def install(self, folder):
+        """Make a virtual environment and unpack the source. Returns a function that runs pytest."""
+        venv.create(folder)
+        python = [sys.executable, "-m", "pip", "--quiet", "--python", Path(folder, "bin", "python")]
+        release = f"{self.name}=={self.version}"
+        needs = ["pytest==9.2.0", "psutil", release, *self.needs.split()]
+        subprocess.run([*python, "install", *needs], check=True)
+        source = ["--no-deps", "--no-binary", self.name, "--dest", folder, release]
+        subprocess.run([*python, "download", *source], check=True)
+        [archive] = Path(folder).glob("*.tar.gz")
+        with tarfile.open(archive) as tar:
+            tar.extractall(folder, filter="data")
+
+        def run(*flags):
+            plugin = ["-p", "_lifeguard_pytest"] if flags else []
+            return subprocess.run(
+                [Path(folder, "bin", "pytest"), "-q", *self.args.split(), *plugin, *flags],
+                cwd=str(archive).removesuffix(".tar.gz"),
+                env={
+                    **os.environ,
+                    "PYTHONPATH": str(ROOT),
+                    "PYTHONDONTWRITEBYTECODE": "",
+                    "PYTHONPYCACHEPREFIX": str(Path(folder, "bytecode")),
+                },
+                capture_output=True,
+                text=True,
+                timeout=240,
+            )
+
+        return run
+
+
+def _files(pattern, names):
+    return " ".join(pattern.format(name) for name in names.split())
+
+
+AIOFILES = Suite(
+    "aiofiles",
+    "25.1.0",
+    "tests --ignore=tests/test_simple.py --ignore=tests/threadpool/test_concurrency.py"
+    " --deselect=tests/test_os.py::test_sendfile_socket"  # these three listen on every address
+    " --deselect=tests/test_os.py::test_access",  # fails for root
+    "pytest-asyncio==1.5.0",
+)
+LMDB = Suite("lmdb", "3.0.0", _files("tests/{}_test.py", "env cursor txn iteration getmulti aio"))
+SUITES = [
+    AIOFILES,
+    LMDB,
+    Suite("diskcache", "5.6.4", _files("tests/test_{}.py", "core deque index")),
+    Suite("ptyprocess", "0.7.0", "tests"),
+    Suite("pyproject_hooks", "1.3.3", "tests", "testpath setuptools==65.5.0"),
+    Suite(
+        "pyzmq",
+        "27.3.0",
+        _files("tests/test_{}.py", "asyncio context decorators future log message monitor")
+        + " "
+        + _files("tests/test_{}.py", "multipart pair poll pubsub reqrep")
+        + " -m not(large)",
+        "pytest-asyncio==1.5.0 tornado",
+    ),
+    Suite(
+        "uvicorn",
+        "0.58.0",
+        "-o addopts= tests/protocols/test_http.py "
+        + _files("tests/test_{}.py", "default_headers lifespan server ssl")
+        + " "
+        + _files("tests/middleware/test_{}.py", "logging wsgi"),
+        "uvicorn[standard] a2wsgi anyio httpx2 pytest-mock trustme wsproto",
+    ),
+]
