@@ -1,5 +1,9 @@
-"""What `--lifeguard` adds to a suite of 1,000 short tests, with numpy and onnxruntime imported."""
+"""What the plugin adds to a suite of short tests, with numpy and onnxruntime imported.
 
+`suites.py` measures watching on public suites.
+"""
+
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,7 +13,7 @@ from pathlib import Path
 
 from tests.ort import models
 
-from .comparison import Row, ratio
+from .comparison import Row, duration, ratio
 
 # Every test has a function-scoped fixture, makes and leases a handle, and runs a one-node model.
 SUITE = """
@@ -40,16 +44,64 @@ def test_run(model, buffer, number):
 """
 
 
+# Prints the median time of the first and of the last tenth of the tests, from setup to verdict.
+TIMER = """
+import statistics, time
+import pytest
+
+times = []
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    start = time.perf_counter()
+    try:
+        return (yield)
+    finally:
+        times.append(time.perf_counter() - start)
+
+def pytest_unconfigure():
+    tenth = len(times) // 10
+    print(statistics.median(times[:tenth]), statistics.median(times[-tenth:]))
+"""
+PLUGIN = ["-p", "_lifeguard_pytest"]
+WATCHES = ["--lifeguard-watch=fds,threads,children,maps", "--lifeguard-watch=all"]
+
+
 def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.onnx").write_bytes(models.tiny())
         Path(folder, "test_suite.py").write_text(SUITE)
+        Path(folder, "test_one.py").write_text("def test_it(): pass")
+        Path(folder, "test_long.py").write_text(SUITE.replace("1000", "10_000"))
+        Path(folder, "timer.py").write_text(TIMER)
+        env = os.environ | {
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(Path(folder, "bytecode")),
+        }
 
-        def run(*flags: str) -> float:
+        def pytest(*args: str) -> bytes:
+            command = [sys.executable, "-m", "pytest", "-q", *args]
+            return subprocess.check_output(command, cwd=folder, env=env)
+
+        def run(*args: str) -> float:
             start = time.perf_counter()
-            command = [sys.executable, "-m", "pytest", "-q", *flags]
-            subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            pytest(*args)
             return time.perf_counter() - start
 
-        value, detail = ratio(lambda: run("--lifeguard"), lambda: run("-p", "no:lifeguard"), 41)
-    yield Row("`pytest --lifeguard`, 1,000 tests", "no plugin", value, must=1.1, detail=detail)
+        def cost(file: str, flags: list[str], rounds: int) -> tuple[float, str]:
+            return ratio(lambda: run(file, *PLUGIN, *flags), lambda: run(file), rounds)
+
+        value, detail = cost("test_one.py", [], 21)
+        yield Row("pytest with no flag, one test", "no plugin", value, must=1.03, detail=detail)
+        value, detail = cost("test_suite.py", ["--lifeguard"], 9)
+        yield Row("`pytest --lifeguard`, 1,000 tests", "no plugin", value, must=1.1, detail=detail)
+        for flag in WATCHES:
+            value, detail = cost("test_suite.py", [flag], 3)
+            yield Row(f"`pytest {flag}`, 1,000 tests", "no plugin", value, detail=detail)
+
+        output = pytest("test_long.py", "-p", "timer", *PLUGIN, WATCHES[-1])
+        first, last = map(float, output.split()[-2:])
+        name = f"`{WATCHES[-1]}`, a test in the last 1,000 of 10,000"
+        detail = f"{duration(last)} against {duration(first)}"
+        yield Row(name, "the first 1,000", last / first, must=1.15, detail=detail)

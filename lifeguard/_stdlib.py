@@ -12,10 +12,11 @@ import importlib
 import logging
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from queue import SimpleQueue as _AnyQueue
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 
 def _original(module: str, name: str) -> Any:
@@ -37,6 +38,8 @@ get_frame: Callable[[int], FrameType] = sys._getframe
 current_frames: Callable[[], dict[int, FrameType]] = sys._current_frames
 has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 run_atexit_hooks: Callable[[], None] = atexit._run_exitfuncs
+DummyThread: type[threading.Thread] = threading._DummyThread
+FORK_EXEC = ("_posixsubprocess", "fork_exec")  # how multiprocessing starts a new interpreter
 
 CtypesPointer: type[Any] = ctypes._Pointer
 CtypesFunction: type[Any] = ctypes._CFuncPtr  # type: ignore[attr-defined]
@@ -103,3 +106,59 @@ def logging_lock() -> Any:
 
 def is_held_here(rlock: Any) -> bool:
     return bool(rlock._is_owned())
+
+
+def join_threads() -> None:
+    """What the interpreter does first at exit: call `threading`'s hooks and join its threads."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_module_as_main(name: str, alter_argv: bool = True) -> None:
+    """What `python -m` calls. For a missing module, see `is_missing_main`."""
+    vars(importlib.import_module("runpy"))["_run_module_as_main"](name, alter_argv)
+
+
+def is_missing_main(error: BaseException | None) -> bool:
+    """Whether this is the context of the SystemExit with which `run_module_as_main` gave up."""
+    return isinstance(error, vars(importlib.import_module("runpy"))["_Error"])
+
+
+def around_imports(before: Callable[[str], object], after: Callable[[str], object]) -> None:
+    """Call these with the name of each module that is loaded, adding no frame to its import."""
+    bootstrap = vars(importlib.import_module("importlib._bootstrap"))
+    base: Any = bootstrap["_ModuleLockManager"]
+
+    class Manager(base):  # type: ignore[misc]
+        def __enter__(self) -> None:
+            before(self._name)
+            try:
+                super().__enter__()
+            except BaseException:
+                after(self._name)
+                raise
+
+        def __exit__(self, *details: object) -> None:
+            try:
+                super().__exit__(*details)
+            finally:
+                after(self._name)
+
+    bootstrap["_ModuleLockManager"] = Manager
+
+
+def intercept_warnings(is_taken: Callable[[warnings.WarningMessage], bool]) -> None:
+    """Offer each warning that passes the filters. Unlike `showwarning`, this gets its source."""
+    show = vars(warnings)["_showwarnmsg"]
+    vars(warnings)["_showwarnmsg"] = lambda message: is_taken(message) or show(message)
+
+
+def warning_filters() -> list[Any]:
+    """The list in force, which from Python 3.14 may belong to the context."""
+    return cast(list[Any], getattr(warnings, "_get_filters", lambda: warnings.filters)())
+
+
+def warning_recorder() -> object:
+    """Something that each `catch_warnings(record=True)` changes."""
+    if getattr(warnings, "_use_context", False):
+        return vars(warnings)["_get_context"]()
+    return vars(warnings)["_showwarnmsg_impl"]

@@ -7,15 +7,11 @@ has run, though its threads and hooks still need them.
 import builtins
 import os
 import pkgutil
-import runpy
 import sys
-import threading
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
-from .._stdlib import run_atexit_hooks
-
-_run_module = vars(runpy)["_run_module_as_main"]  # what `python -m` calls
+from .._stdlib import is_missing_main, join_threads, run_atexit_hooks, run_module_as_main
 
 
 class CannotRun(Exception):
@@ -55,14 +51,14 @@ class Program:
             self._run_main()
             status = 0
         except SystemExit as request:
-            if isinstance(missing := request.__context__, vars(runpy)["_Error"]):
+            if is_missing_main(missing := request.__context__):
                 raise CannotRun(str(missing)) from None
             status = _status(request.code)
         except BaseException as error:
             is_interrupted = isinstance(error, KeyboardInterrupt)
             status = _show(error)
         try:
-            vars(threading)["_shutdown"]()
+            join_threads()
         except BaseException as error:  # Ctrl-C ends the wait, and the exit goes on
             _show(error)
         run_atexit_hooks()
@@ -76,9 +72,9 @@ class Program:
         vars(main).update(__builtins__=builtins)
         sys.argv = ["-m" if self._is_module else self._target, *self._args]
         if self._is_module:
-            _run_module(self._target)
+            run_module_as_main(self._target)
         elif self._source is None:
-            _run_module("__main__", alter_argv=False)
+            run_module_as_main("__main__", alter_argv=False)
         else:
             is_compiled = self._path.endswith(".pyc")
             loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)(

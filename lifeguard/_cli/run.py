@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import atexit
+import gc
+import logging
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +18,8 @@ from ..audit._recorder import Account, recorder
 from ..audit._text import count, tree
 from ..audit._verdict import judge, trial
 from ..audit._watch import options
-from ..audit._watch.kind import CannotWatch
+from ..audit._watch.holders import held_by
+from ..audit._watch.kind import CannotWatch, Kind, Thing
 from ..audit._watch.watch import Watch
 from .program import CannotRun, Program
 
@@ -100,7 +103,7 @@ def _audit(args: argparse.Namespace) -> int:
         recorder.ambient = None
         if os.getpid() != pid:  # a forked child
             return
-        watched = [] if watch is None else judge(watch.conclude(account))
+        watched = [] if watch is None else judge(watch.conclude(account, owner=_logging))
         leaks = judge(trial(account)) + watched
         _say(f"{count(leaks)}:\n{tree(leaks)}" if leaks else "no leaks")
         status = int(bool(leaks) and args.strict)
@@ -136,6 +139,13 @@ def _watch(args: argparse.Namespace, program: Program) -> Watch | None:
     for blind_spot in watch.blind_spots if watch else ():
         _say(blind_spot)
     return watch
+
+
+def _logging(kind: Kind, thing: Thing) -> Account | None:
+    """`logging` closes its handlers at exit, but only after the verdict."""
+    handlers = [each for each in gc.get_objects() if issubclass(type(each), logging.Handler)]
+    is_held = any(kind.stands_for(value, thing) for value in held_by(handlers, deepest=5))
+    return Account(Allow()) if is_held else None
 
 
 def _extension(path: str) -> str:

@@ -13,7 +13,6 @@ the core does not call it at all.
 from __future__ import annotations
 
 import threading
-import warnings
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -22,6 +21,7 @@ from .._core.process import process
 from .._gate import gate
 from .._gate.holder import current_task
 from .._gate.terms import DONE
+from .._stdlib import warning_filters
 from ._allow import Allow
 from ._stack import Stack, capture, lines, users_line
 
@@ -30,7 +30,7 @@ _PRUNE_AT = 1024
 
 @dataclass(slots=True, eq=False)
 class Origin:
-    """The making of one handle, lease or thread."""
+    """The making of one handle, lease or watched thing."""
 
     stack: Stack
     accounts: tuple[Account, ...]
@@ -134,8 +134,7 @@ def _is_main_thread() -> bool:
 
 def _are_warnings_wanted() -> bool:
     """Whether the latest filter asks for every warning, as that of `pytest.warns` does."""
-    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()  # by context from 3.14
-    return any(action == "always" and text is None for action, text, *_ in filters[:1])
+    return any(action == "always" and text is None for action, text, *_ in warning_filters()[:1])
 
 
 class _Recorder:

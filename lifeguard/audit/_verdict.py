@@ -16,10 +16,10 @@ from .._gate import gate
 from .._gate.terms import DONE, INHERITED, LeaseInfo
 from ._entry import Entry, describe_handle, describe_lease
 from ._recorder import Account, Origin, origin_of, this_thread
-from ._threads import ThreadWatch
 
 GRACE = 1.0  # seconds for work that another thread or task is seen to be doing
 _MOMENT = 0.1  # seconds for another thread to let go of a handle, having delivered its result
+_BRIEF = 0.005  # seconds; most of what is about to end does so sooner than a collection would
 
 # Yields the seconds to sleep, so that the caller can sleep in its own way. Returns the leaks.
 Trial: TypeAlias = Generator[float, None, list[Entry]]
@@ -89,40 +89,50 @@ def _patience(suspects: list[Charge]) -> float:
     return patience if patience and (me.task or len(current_frames()) > 1) else 0.0
 
 
-def trial(
-    account: Account, threads: ThreadWatch | None = None, let_go: Callable[[], object] = bool
-) -> Trial:
+def trial(account: Account, let_go: Callable[[], object] = bool) -> Trial:
     """Judge an account that is no longer charged. `let_go` drops the caller's own references."""
-
-    def has_strays() -> bool:
-        return threads is not None and bool(threads.strays())
-
-    def is_in_doubt() -> bool:
-        return any(not charge.is_dropped for charge in _suspects(account)) or has_strays()
-
-    def wait() -> Generator[float, None, bool]:
-        """Returns whether other work had a turn."""
-        start, pauses = time.monotonic(), 0
-        while time.monotonic() - start < (GRACE if has_strays() else _patience(_suspects(account))):
-            pauses += 1
-            yield min(0.001 * pauses, 0.05)
-        return pauses > 0
-
     try:
-        for clear_up in (let_go, lambda: gc.collect(1), gc.collect):
-            if not is_in_doubt():
-                break
-            clear_up()
-        else:
-            if (yield from wait()) and is_in_doubt():
-                # That work may have left garbage, and its destructors may have threads to stop.
-                suspects = len(_suspects(account))
-                gc.collect()
-                if len(_suspects(account)) < suspects:
-                    yield from wait()
-        return _report(_suspects(account)) + (threads.settle() if threads else [])
+        yield from clear(
+            lambda: sum(not charge.is_dropped for charge in _suspects(account)),
+            lambda: _patience(_suspects(account)),
+            let_go,
+        )
+        return _report(_suspects(account))
     finally:
         close_account(account)
+
+
+def clear(
+    doubts: Callable[[], int],
+    patience: Callable[[], float],
+    let_go: Callable[[], object],
+    excuse: Callable[[], object] = bool,
+) -> Iterator[float]:
+    """Give suspects every chance to go. Each step is dearer than the last, and may be the last."""
+    for step in let_go, lambda: gc.collect(1):
+        if not doubts():
+            return
+        step()
+    yield from _wait(lambda: min(patience(), _BRIEF))
+    for step in excuse, gc.collect:
+        if not doubts():
+            return
+        step()
+    if (yield from _wait(patience)) and (before := doubts()):
+        # That work may have left garbage, and its destructors may have threads to stop.
+        excuse()
+        gc.collect()
+        if doubts() < before:
+            yield from _wait(patience)
+
+
+def _wait(patience: Callable[[], float]) -> Generator[float, None, bool]:
+    """Returns whether other work had a turn. It reads no clock, which a test may have frozen."""
+    waited = 0.0
+    while waited < patience():
+        yield (pause := min(0.0005 + waited / 4, 0.05))
+        waited += pause
+    return waited > 0
 
 
 def judge(hearing: Trial) -> list[Entry]:

@@ -179,12 +179,12 @@ def test_ort_audits_stock_sessions():
 
 
 WATCHED = """
-import atexit, ctypes, os, threading
+import atexit, ctypes, logging, os, threading
 from concurrent.futures import ThreadPoolExecutor
 import numpy
 from clients import Client
 
-log = open("log", "w")
+log = open("log", "w"); logging.basicConfig(filename="other")
 atexit.register(log.close)
 threading.Timer(0.01, int).start()
 pool = ThreadPoolExecutor()

@@ -111,9 +111,10 @@ def on_event(event: str, handler: Callable[..., object]) -> None:
     _handlers.setdefault(event, []).append(handler)
 
 
-def _hear(event: str, args: tuple[object, ...]) -> None:
-    if event in _handlers and recording:
-        for handler in _handlers[event]:
+def _hear(event: str, args: Any, handlers: Any = _handlers, recording: Any = recording) -> None:
+    """It is still called once finalization has cleared this module's globals."""
+    if event in handlers and recording:
+        for handler in handlers[event]:
             handler(*args)
 
 

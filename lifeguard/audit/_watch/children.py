@@ -7,11 +7,11 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
+from ..._stdlib import FORK_EXEC
 from . import births, native_threads, proc
 from .births import Birth
 from .kind import Census, Thing, import_psutil
 from .options import Options
-from .private import FORK_EXEC
 
 _MOST = 4096  # births to remember
 _births: dict[int, tuple[Birth, str]] = {}  # by pid, with the command; a zombie no longer has one

@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
+from ..._stdlib import intercept_warnings, warning_filters, warning_recorder
 from . import fd_births, fd_names
 from .births import Birth
 from .holders import held_by
-from .private import intercept_warnings, warning_filters, warning_recorder
 
 _UNCLOSED = re.compile(r"unclosed (file|<|database|event loop|transport)", re.IGNORECASE)
 _FILTER = ("always", _UNCLOSED, ResourceWarning, None, 0)

@@ -53,7 +53,7 @@ class HeapTracer:
         self._rest: Site | None = None  # what to charge for growth once the budget is spent
         self._trace = self._called  # one object, to compare with `sys.gettrace()`
         self._is_over = sys.gettrace() is not None
-        if frame is not None and not self._is_over:
+        if frame is not None and _is_users(frame) and not self._is_over:
             frame.f_trace, self._line = self._in_users_code, (_position(frame),)
 
     def resume(self, level: int) -> None:
@@ -121,7 +121,8 @@ class HeapTracer:
         self._steps.append(Step(size, Site((*inner, *self._line), code), _reference(made)))
 
     def _give_up(self) -> None:
-        sys.settrace(None)
+        if sys.gettrace() is self._trace:
+            sys.settrace(None)
         if self._is_over:
             return
         latest = [step.site for step in self._steps[-_LOOP:] if step.size > 0]

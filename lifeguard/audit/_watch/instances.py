@@ -103,7 +103,9 @@ def _replace(cls: type, name: str, around: Callable[[Any], Callable[..., Any]]) 
     wrapper = around(method)
     if inspect.iscoroutinefunction(original):
         wrapper = _as_coroutine_function(wrapper)
-    setattr(cls, name, functools.wraps(original)(wrapper))
+    aliases = [key for key, value in vars(cls).items() if own is not None and value is own]
+    for alias in {name, *aliases}:
+        setattr(cls, alias, functools.wraps(original)(wrapper))
     _wrappers.add(wrapper)
 
 

@@ -140,8 +140,8 @@ class Census(Kind, Generic[Key]):
         """None if it has gone, or is nobody's. A birth before `since` is of some other thing."""
 
     def look(self, account: Account | None) -> None:
-        since, self._since = self._since, births.now()
-        known, self._known = self._known, self.present()
+        since, known = self._since, self._known
+        self._since, self._known = births.now(), self.present()
         if self._known == known:
             return
         for key in known - self._known:

@@ -6,11 +6,11 @@ import threading
 from contextlib import suppress
 
 from ..._core.background import OwnThread
+from ..._stdlib import DummyThread
 from .._stack import is_installed
 from . import births, native_threads
 from .kind import Census, Thing
 from .options import Options
-from .private import DummyThread
 
 
 class Threads(Census[threading.Thread | int]):

@@ -6,11 +6,9 @@ being made is charged as a handle would be. Anything else is charged to the acco
 
 from __future__ import annotations
 
-import gc
 import importlib
-import time
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TypeAlias
 
@@ -28,7 +26,6 @@ from .options import ENTRY_KINDS, Options
 # Says which other account owns a suspect, if any does.
 Owner: TypeAlias = Callable[[Kind, Thing], Account | None]
 
-_BRIEF = 0.006  # seconds; most of what is about to end does so before a collection would have
 _watches: dict[Watch, None] = {}
 
 
@@ -90,7 +87,8 @@ class Watch:
             self._is_looking = True
             try:
                 for kind in kinds:
-                    kind.look(None if self._importers else self._account)
+                    with suppress(OSError):  # the test has used up every descriptor, for now
+                        kind.look(None if self._importers else self._account)
             finally:
                 self._is_looking = False
 
@@ -140,11 +138,13 @@ class Watch:
             if not account.allow.matches(thing.name, thing.origin.stack, kind.name)
         ]
 
-    def conclude(self, account: Account, has_failed: bool = False) -> _verdict.Trial:
+    def conclude(
+        self, account: Account, has_failed: bool = False, owner: Owner | None = None
+    ) -> _verdict.Trial:
         """Judge a watch's only account, and stop."""
         try:
             with self.judging([account]):
-                return [] if has_failed else (yield from self.trial(account))
+                return [] if has_failed else (yield from self.trial(account, owner=owner))
         finally:
             self.stop()
 
@@ -154,19 +154,10 @@ class Watch:
     def trial(
         self, account: Account, let_go: Callable[[], object] = bool, owner: Owner | None = None
     ) -> _verdict.Trial:
-        """As for handles: each step is dearer than the last, and is taken only if doubt remains."""
 
         def in_doubt() -> list[Suspect]:
             self._look(self._kinds)
             return [each for each in self._suspects(account) if not each[1].is_final]
-
-        def wait(most: float) -> Generator[float, None, bool]:
-            """Returns whether other work had a turn."""
-            start, pauses = time.monotonic(), 0
-            while time.monotonic() - start < min(most, _patience(in_doubt())):
-                pauses += 1
-                yield min(0.0005 * pauses, 0.05)
-            return pauses > 0
 
         def excuse() -> None:
             for kind, thing in in_doubt():
@@ -177,18 +168,9 @@ class Watch:
 
         if not self._suspects(account):
             return []
-        for clear_up in let_go, lambda: gc.collect(1):
-            if in_doubt():
-                clear_up()
-        yield from wait(_BRIEF)
-        for clear_up in excuse, gc.collect:
-            if in_doubt():
-                clear_up()
-        if (yield from wait(_verdict.GRACE)) and (doubted := len(in_doubt())):
-            excuse()  # a pool's threads can be examined once they sleep
-            gc.collect()  # the other work may have left garbage, with threads for it to stop
-            if 0 < len(in_doubt()) < doubted:
-                yield from wait(_verdict.GRACE)
+        yield from _verdict.clear(
+            lambda: len(in_doubt()), lambda: _patience(in_doubt()), let_go, excuse
+        )
         self._look(self._kinds)
         return self._report(self._suspects(account))
 

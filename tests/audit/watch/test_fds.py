@@ -1,7 +1,9 @@
 # ruff: noqa: SIM115  (files are left open on purpose)
 
 import asyncio
+import importlib
 import os
+import resource
 import socket
 import sqlite3
 import tempfile
@@ -183,3 +185,13 @@ def test_a_wrapped_function_does_not_become_a_method():
 
         for end in Holder().pipe():
             os.close(end)
+
+
+def test_running_out_of_descriptors_breaks_no_import(later):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    later(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+    with no_leaks(watch=["fds"]):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        with pytest.raises(ModuleNotFoundError):
+            importlib.import_module("os.missing")
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -19,6 +19,8 @@ class Client:
     def close(self):
         return "closed"
 
+    disconnect = close
+
 
 class Overriding(Client):
     def close(self):
@@ -57,11 +59,12 @@ def test_only_one_that_is_alive_and_was_never_closed_leaks(cls, tracked):
 def test_the_class_works_as_before():
     with no_leaks(track=[Client, ByNew]):
         assert Client(address="there").close() == "closed"
+        (by_alias := Client()).disconnect()
         ByNew("there")
         with pytest.raises(ValueError) as half_made:
             Client("")
     assert str(inspect.signature(Client)) == "(address='here')"
-    assert half_made.value.args[0].address == ""
+    assert half_made.value.args[0].address != by_alias.address
 
 
 def test_closing_by_a_coroutine_or_by_another_way():
