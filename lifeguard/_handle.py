@@ -256,7 +256,7 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         `ctype` is a ctypes prototype or a cffi function type. A bound method is held weakly. If
         the function raises, or once the resource is destroyed, the call returns zero.
         """
-        return callback(self, self._pinner(), ctype, function)
+        return callback(self, self._node.resource, self._pinner(), ctype, function)
 
     def _pinner(self) -> Callable[[], Lease[T_co] | None]:
         """A function that pins the resource for a callback, and does not keep the handle alive."""

@@ -15,15 +15,16 @@ from .._core.options import wrong_type
 from .._gate import gate
 from .._gate.terms import PIN
 from .._handle import Handle, HandleLike, require_handle
+from .._stdlib import keep_forever
 from .._wrapping import cffi_objects
-from .._wrapping.immortal import immortal
 from . import loader
 
 _UNSET: Any = object()
 
 # Closing a library does not stop its threads, nor clear the pointers in its globals. So what it
 # keeps is also held here, with the library's file, or with None if that is never unmapped.
-_kept_while_mapped: dict[int, tuple[list[bytes] | None, object]] = immortal({})
+_kept_while_mapped: dict[int, tuple[list[bytes] | None, object]] = {}
+keep_forever(_kept_while_mapped)
 
 
 class _LibraryNode(Node):

@@ -13,92 +13,73 @@ import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._core.log import log
+from .._core.node import is_cut_off
 from .._core.options import runs_later, wrong_type
-from .._stdlib import CtypesFunction
+from .._gate import gate
+from .._stdlib import CtypesFunction, keep_forever
 from . import cffi_objects
-from .immortal import immortal
 
 _RETIRED = 4096
 
-_retired: deque[object] = immortal(deque(maxlen=_RETIRED))
-_stale: set[object] = immortal(set())
+_retired: deque[object] = deque(maxlen=_RETIRED)
+_stale: set[object] = set()
+keep_forever((_retired, _stale))
 
 
-def callback(handle: Any, pin: Callable[[], Any], ctype: Any, function: Callable[..., Any]) -> Any:
+def callback(
+    handle: Any, resource: Any, pin: Callable[[], Any], ctype: Any, function: Callable[..., Any]
+) -> Any:
     """`pin()` gives a lease until the resource is destroyed, and None from then on."""
     if not callable(function):
         raise wrong_type("function", "callable", function)
     if runs_later(function):
         raise TypeError("a callback cannot be a generator or async function: it would never run")
-    target = _Target(handle.name, pin, function)
-    if isinstance(ctype, type) and issubclass(ctype, CtypesFunction):
-        _make_ctypes_pointer(ctype, target)
-    elif cffi_objects.is_type(ctype) and ctype.kind == "function":
-        _make_cffi_pointer(ctype, target)
-    else:
-        expected = 'a ctypes prototype, or a cffi type such as ffi.typeof("int (*)(void *)")'
-        raise wrong_type("ctype", expected, ctype)
-    handle.keep(object(), _Live(target))
-    return target.pointer
+    instance = None
+    if isinstance(function, MethodType):
+        instance, function = _weakly(function.__self__), function.__func__
+    code = _Code(handle.name, pin)
+    kind = _kind_of(ctype, code)
+    target = gate.Callback(
+        resource, code.pin, function, instance, code.report, kind.zero, kind.usual, kind.check
+    )
+    code.pointer = kind.make_pointer(target)
+    handle.keep(object(), _Live(code, target))
+    return code.pointer
 
 
-class _Target:
-    """What a function pointer calls. Nothing that goes wrong in it can be raised in C."""
+class _Code:
+    """Keeps a pointer's machine code. Each call refers to this, so none is freed while it runs."""
 
-    __slots__ = ("convert", "function", "instance", "name", "pin", "pointer", "zero")
+    __slots__ = ("_name", "_pin", "pointer")
+    pointer: Any
 
-    def __init__(self, name: str, pin: Callable[[], Any], function: Callable[..., Any]) -> None:
-        self.name, self.pin = name, pin
-        self.function: Any = function
-        self.instance: Callable[[], Any] | None = None
-        if isinstance(function, MethodType):
-            self.function, self.instance = function.__func__, _weakly(function.__self__)
-        self.pointer: Any = None
-        self.zero: Any = None
-        self.convert: Callable[[Any], object] | None = None  # raises if C cannot be given a result
+    def __init__(self, name: str, pin: Callable[[], Any]) -> None:
+        self._name, self._pin = name, pin
 
-    def __call__(self, *args: Any) -> Any:
-        try:
-            if (function := self.function) is None:
-                _stale.add(self)
-            elif (lease := self.pin()) is not None:
-                with lease:
-                    return self._run(function, args)
-        except BaseException as error:
-            self.report(type(error), error, None)
-        return self.zero
+    def pin(self, note_stale: Callable[[object], None] = _stale.add) -> Any:
+        if (pin := self._pin()) is None:
+            note_stale(self)
+        return pin
 
-    def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self.instance is None:
-            result = function(*args)
-        elif (instance := self.instance()) is not None:
-            result = function(instance, *args)
-        else:
-            return self.zero
-        if self.convert is None:
-            return None
-        self.convert(result)
-        return result
-
-    def report(self, _kind: object, error: BaseException, _traceback: object) -> None:
-        log(f"a callback of {self.name!r} failed, and returned zero to C", error)
+    def report(self, error: BaseException) -> None:
+        if not (isinstance(error, SystemExit) and is_cut_off()):  # as a daemon thread ends at exit
+            log(f"a callback of {self._name!r} failed, and returned zero to C", error)
 
 
-class _Live:
+class _Live(NamedTuple):
     """What the handle keeps. Dropping it retires the pointer."""
 
-    __slots__ = ("target",)
-
-    def __init__(self, target: _Target) -> None:
-        self.target = target
+    code: _Code
+    target: gate.Callback
 
     def __del__(self, retire: Callable[[object], None] = _retired.append) -> None:
-        retire(self.target)
-        self.target.function = None
+        retire(self.code)
+        self.target.retire()
 
 
 def _weakly(instance: object) -> Callable[[], Any]:
@@ -111,17 +92,38 @@ def _weakly(instance: object) -> Callable[[], Any]:
         ) from None
 
 
-def _make_ctypes_pointer(prototype: Any, target: _Target) -> None:
-    target.pointer = prototype(target)
-    # Given a result that it cannot convert, ctypes returns uninitialised memory to C.
-    target.convert = restype = target.pointer.restype
-    if restype is not None and restype is not ctypes.py_object:
-        target.zero = restype().value
+class _Kind(NamedTuple):
+    """How to make a pointer of one type, and what it may return. See `gate.Callback`."""
+
+    make_pointer: Callable[[Any], Any]
+    zero: Any = None
+    usual: type | None = None
+    check: Callable[[Any], object] | None = None
 
 
-def _make_cffi_pointer(ctype: Any, target: _Target) -> None:
+def _kind_of(ctype: Any, code: _Code) -> _Kind:
+    if isinstance(ctype, type) and issubclass(ctype, CtypesFunction):
+        return _ctypes_kind(ctype)
+    if cffi_objects.is_type(ctype) and ctype.kind == "function":
+        return _cffi_kind(ctype, code)
+    expected = 'a ctypes prototype, or a cffi type such as ffi.typeof("int (*)(void *)")'
+    raise wrong_type("ctype", expected, ctype)
+
+
+def _ctypes_kind(prototype: Any) -> _Kind:
+    """Given a result that it cannot convert, ctypes would return uninitialised memory to C."""
+    prototype(int)  # raises for a type that ctypes cannot return
+    if (restype := prototype().restype) is None:
+        return _Kind(prototype)
+    zero = None if restype is ctypes.py_object else restype().value
+    usual = None if isinstance(zero, bytes | str) else float if type(zero) is float else int
+    return _Kind(prototype, zero, usual, restype)
+
+
+def _cffi_kind(ctype: Any, code: _Code) -> _Kind:
+    """cffi checks a result itself, and tells `onerror` of a bad one."""
     cffi = cffi_objects.backend()
-    target.pointer = cffi.FFI().callback(ctype, target, onerror=target.report)
-    if ctype.result.kind != "void":
-        target.zero = cffi.newp(cffi.new_pointer_type(ctype.result))[0]
-        target.convert = id  # cffi converts it, and passes a failure to `onerror`
+    make = partial(cffi.FFI().callback, ctype, onerror=lambda _kind, error, _: code.report(error))
+    if ctype.result.kind == "void":
+        return _Kind(make)
+    return _Kind(make, cffi.newp(cffi.new_pointer_type(ctype.result))[0], int, type)

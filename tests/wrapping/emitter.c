@@ -45,14 +45,22 @@ void set_logger(Listener listener) { logger = listener; }
 
 int log_event(int event) { return logger(event); }
 
-static void *log_for_ever(void *unused) {
-    for (;;) {
+static pthread_t logging;
+static atomic_int logged, stop_at;
+
+static void *keep_logging(void *unused) {
+    while (!stop_at || logged < stop_at) {
         logger(1);
+        logged++;
         usleep(100);
     }
+    return NULL;
 }
 
-void start_logging(void) {
-    pthread_t thread;
-    pthread_create(&thread, NULL, log_for_ever, NULL);
+void start_logging(void) { pthread_create(&logging, NULL, keep_logging, NULL); }
+
+/* Lets the thread log 20 more events, and joins it. */
+void stop_logging(void) {
+    stop_at = logged + 20;
+    pthread_join(logging, NULL);
 }

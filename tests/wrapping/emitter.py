@@ -17,6 +17,7 @@ TYPES = {
     "set_logger": (None, [LISTENER]),
     "log_event": (c_int, [c_int]),
     "start_logging": (None, []),
+    "stop_logging": (None, []),
 }
 DECLARATIONS = """
     typedef int (*Listener)(int);
@@ -28,6 +29,7 @@ DECLARATIONS = """
     void set_logger(Listener);
     int log_event(int);
     void start_logging(void);
+    void stop_logging(void);
 """
 
 

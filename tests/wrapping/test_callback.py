@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
 import cffi
 import pytest
 
-from lifeguard import ClosedError, Handle, Lock
+from lifeguard import ACCELERATED, ClosedError, Handle, Lock
 from lifeguard._wrapping.callback import _RETIRED
 from tests.children import run, run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -94,6 +94,18 @@ def test_a_bound_method_does_not_keep_its_wrapper(binding):
     assert binding.library.refs == 1
 
 
+def test_a_method_with_many_arguments(handle):
+    class Adder:
+        def add(self, *numbers):
+            return sum(numbers)
+
+    adder = Adder()
+    pointer = handle.callback(CFUNCTYPE(*[c_int] * 13), adder.add)
+    assert pointer(*range(12)) == 66
+    del adder
+    assert pointer(*range(12)) == 0
+
+
 def test_once_destroyed_it_returns_zero_and_lets_go_of_the_function(binding, handle):
     def function(event):
         return event
@@ -113,6 +125,69 @@ def test_it_follows_the_resource_and_not_one_share(handle):
     assert pointer(-3) == 3
     handle.detach()
     assert pointer(-3) == 3
+
+
+def test_it_lasts_as_long_as_what_the_resource_is_transferred_to(handle):
+    given = Handle(2, None)
+    pointer = given.callback(LISTENER, abs)
+    given.transfer(to=handle)
+    del given
+    assert pointer(-3) == 3
+    handle.close()
+    assert pointer(-3) == 0
+
+
+WORKERS = """
+    import sys, threading, time
+    from tests.waiting import until
+    from tests.wrapping.emitter import Binding
+
+    class Wrapper:
+        def __init__(self):
+            self.handle = binding.emitter(self.on_event, warn=False)
+
+        def on_event(self, event):
+            called.release()
+            time.sleep(0.001)  # so that the threads' calls overlap
+            if started.is_set() and event > 0 and sys.argv[3] == "inside":
+                self.handle.close()
+            return 0
+
+    binding = Binding(*sys.argv[1:3])
+    for _ in range(20):
+        called, started, wrapper = threading.Semaphore(0), threading.Event(), Wrapper()
+        for _ in range(1 if sys.argv[3] == "dropped" else 4):
+            binding.c.emitter_start(wrapper)
+        for _ in range(8):
+            called.acquire()
+        started.set()
+        if sys.argv[3] == "outside":
+            wrapper.handle.close()
+        elif sys.argv[3] == "dropped":
+            del wrapper
+        until(lambda: binding.library.refs == 1)
+"""
+
+
+@pytest.mark.parametrize("closer", ["outside", "inside", "dropped"])
+def test_a_destructor_can_join_the_threads_that_call_back(emitter_path, flavour, closer):
+    """Overlapping calls do not starve it, and it never runs on one of those threads."""
+    assert run_clean(WORKERS, emitter_path, flavour, closer) == []
+
+
+@pytest.mark.skipif(not ACCELERATED, reason="Python code cannot catch it before its first line")
+def test_a_ctrl_c_that_is_pending_as_c_calls_gives_zero(emitter_path):
+    code = """
+        import ctypes, operator, signal, sys, lifeguard
+        from tests.wrapping.emitter import LISTENER, Binding
+        binding = Binding(sys.argv[1], "ctypes")
+        binding.c.set_logger(binding.library.callback(LISTENER, lambda event: event))
+        steps = (ctypes.CDLL(None)["raise"], binding.raw.log_event), (int(signal.SIGINT), 7)
+        print(list(map(operator.call, *steps)))  # no bytecode comes between the two
+    """
+    result = run(code, emitter_path)
+    assert result.stdout == "[0, 0]\n"
+    assert "returned zero to C" in result.stderr and "KeyboardInterrupt" in result.stderr
 
 
 def churn(count):
@@ -212,9 +287,11 @@ def test_a_destroyed_handle_makes_none(handle):
 
 
 POISON = {"PYTHONMALLOC": "malloc"}  # so that freed Python objects are overwritten too
+
+# The thread stops before Python has ended: CPython crashes on any callback that comes after that.
 GLOBAL_LOGGER = """
-    import atexit, gc, sys, threading, time
-    atexit.register(time.sleep, 0.05)  # runs after lifeguard's hook
+    import atexit, gc, os, sys, threading
+    atexit.register(lambda: (gc.collect(), binding.raw.stop_logging()))  # after lifeguard's hook
     import lifeguard
     from tests.wrapping.emitter import LISTENER, Binding
 
@@ -233,8 +310,12 @@ GLOBAL_LOGGER = """
     called.wait()
     if ending == "close":
         holder.close(), binding.library.close()
-        gc.collect()
-        time.sleep(0.05)
+
+    class LastWords:
+        def __del__(self, log=binding.raw.log_event, write=os.write):
+            write(1, b"%d" % log(1))
+
+    sys.last_words = LastWords()  # sys is cleared after every other module
 """
 
 
@@ -249,10 +330,12 @@ GLOBAL_LOGGER = """
         ("ctypes", "handle.callback"),
     ],
 )
-def test_a_thread_that_logs_for_ever(emitter_path, flavour, way, ending):
-    assert run_clean(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON) == []
+def test_a_thread_that_logs_through_close_and_exit(emitter_path, flavour, way, ending):
+    assert run_clean(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON) == ["0"]
 
 
 def test_control_a_freed_pointer_crashes_that_thread(emitter_path):
-    code = GLOBAL_LOGGER + "    time.sleep(10)\n"
-    assert run(code, emitter_path, "ctypes", "handle.keep", "close", env=POISON).returncode < 0
+    assert (
+        run(GLOBAL_LOGGER, emitter_path, "ctypes", "handle.keep", "close", env=POISON).returncode
+        < 0
+    )

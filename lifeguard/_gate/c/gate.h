@@ -135,7 +135,7 @@ typedef struct {
     PyObject *weak_references;
 } Handle;
 
-extern PyTypeObject NodeType, LockType, LeaseType, HandleType, GuardType;
+extern PyTypeObject NodeType, LockType, LeaseType, HandleType, GuardType, CallbackType;
 
 /* transition.c ------------------------------------------------------------------------------ */
 

@@ -4,6 +4,7 @@ Read `records.py`, then the transitions in `graph.py` and `leases.py`. `transiti
 each one whole, and `objects.py` has the objects that users hold.
 """
 
+from .callback import Callback
 from .graph import abandon, destroy, detach, link, mark, nodes, relink, replace, sweep
 from .leases import acting, cancel, unwatch, watch
 from .objects import BaseHandle, BaseLock, Guard, Lease, admit, audit, bypass_lock
@@ -13,6 +14,7 @@ from .transition import postpone, set_policy
 __all__ = [
     "BaseHandle",
     "BaseLock",
+    "Callback",
     "Guard",
     "Lease",
     "Node",
