@@ -1,9 +1,11 @@
 """Functions that lease their handle arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
 from inspect import unwrap
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .._gate import gate
 from .interrupts import always
@@ -12,10 +14,14 @@ from .options import check_function, runs_later, wrong_type
 from .pointers import declared_arguments, taking_whole, whole
 from .policy import cut_off, lease_without_lock
 
+if TYPE_CHECKING:
+    from .signature import Guarded
+
+P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def guarded(function: Callable[..., R]) -> Callable[..., R]:
+def guarded(function: Callable[P, R]) -> Guarded[Callable[P, R]]:
     """Wrap a function so that each handle argument is leased, and replaced by its value."""
     if not callable(function):
         raise wrong_type("function", "callable", function)
@@ -27,13 +33,14 @@ def guarded(function: Callable[..., R]) -> Callable[..., R]:
     return guard(function, None)
 
 
-def guard(function: Callable[..., R], first: object) -> Callable[..., R]:
+def guard(function: Callable[P, R], first: object) -> Guarded[Callable[P, R]]:
     """Like `guarded`, but leases the handle `first` as well."""
-    wrapper = gate.Guard(function, _call, first)
+    wrapper: Any = gate.Guard(function, _call, first)
     wrapper._declared = declared_arguments(function)
     # Copied and pickled as a function is: by name.
     vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
-    return update_wrapper(wrapper, function, updated=())
+    update_wrapper(wrapper, function, updated=())
+    return wrapper  # type: ignore[no-any-return]
 
 
 def library_of(function: Any) -> Any:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._core.guarded import guard
 from .._core.node import Node
@@ -18,6 +18,9 @@ from .._handle import Handle, HandleLike, require_handle
 from .._stdlib import keep_forever
 from .._wrapping import cffi_objects
 from . import loader
+
+if TYPE_CHECKING:
+    from .._core.signature import Guarded
 
 _UNSET: Any = object()
 
@@ -107,7 +110,7 @@ class Library(Handle[Any]):
         restype: Any = _UNSET,
         argtypes: Sequence[Any] = _UNSET,
         errcheck: Callable[..., Any] | None = None,
-    ) -> Callable[..., Any]:
+    ) -> Guarded[Callable[..., Any]]:
         """A guarded function, which also leases the library. With cffi, give only the symbol."""
         if not isinstance(symbol, str):
             raise wrong_type("symbol", "a string", symbol)
@@ -175,7 +178,7 @@ class Functions:
     def __init__(self, library: Library) -> None:
         self.__library = library
 
-    def __getattr__(self, symbol: str) -> Any:
+    def __getattr__(self, symbol: str) -> Guarded[Callable[..., Any]]:
         if symbol.startswith("__") and symbol.endswith("__"):
             raise AttributeError(symbol)
         library = self.__library
@@ -188,7 +191,8 @@ class Functions:
             except AttributeError as error:
                 message = f"{library.name!r} has no function {symbol!r}: {error}"
                 raise AttributeError(message) from None
-        return vars(self).setdefault(symbol, guard(function, library))
+        setattr(self, symbol, guarded := guard(function, library))
+        return guarded
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"the functions of {self.__library.name!r} cannot be copied or pickled")
