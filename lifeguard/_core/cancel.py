@@ -12,7 +12,7 @@ from .._gate.terms import DETACHED, HOOK, Hook
 from .._stdlib import sleep
 from .background import spawn
 from .collector import in_collector
-from .interrupts import always
+from .interrupts import always, require_stack
 from .log import log
 from .node import Node, above, below, owned
 from .process import in_forked_child, process
@@ -50,6 +50,7 @@ def without_rights(function: Callable[[], T]) -> T:
 
 def cancel_calls(node: Node, which: object = None) -> None:
     """Cancel a node's calls: all of them, a holder's, or one lease."""
+    require_stack()
     # A hook that cancels again leaves the rest to its caller, or they would all nest.
     again = not _is_in_hook(node)
     hooks: list[Hook] = []

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._gate import gate
 from .collector import Resume, as_collector, in_collector
-from .interrupts import always
+from .interrupts import always, require_stack
 
 
 class Deferred(NamedTuple):
@@ -70,4 +70,5 @@ def _run_all(turn: Any) -> None:
         for work in taken.values():
             work.afterwards()
 
+    require_stack()
     always(run, finish)

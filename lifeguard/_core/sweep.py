@@ -19,6 +19,7 @@ from .background import spawn
 from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
 from .failures import Failure, awaited, log_failures, settle_failures
+from .interrupts import require_stack
 from .log import log
 from .node import Node, by_age, owned
 from .options import OFF_LOOP, Place
@@ -67,6 +68,7 @@ class Sweep:
 
     def __init__(self, nodes: list[Node], retiring: bool = False) -> None:
         """With `retiring`, what the nodes own is marked only once they have drained."""
+        require_stack()
         self.draining = [*filter(is_busy, nodes)]
         self.retiring = retiring and bool(self.draining)
         if retiring and not self.draining:
@@ -166,6 +168,7 @@ class Sweep:
 
     def park(self, is_retry: bool = False) -> None:
         """Go as far as is possible now, and leave the rest to whoever clears the obstacle."""
+        require_stack()
         failures = self.failures
         try:
             self.is_parked = False

@@ -121,3 +121,43 @@ def test_version_and_its_children_are_not_destroyed_on_an_event_loop():
 
     asyncio.run(main())
     assert threading.get_ident() not in threads
+
+
+def test_a_child_made_later_is_not_destroyed_on_an_event_loop():
+    threads = []
+
+    async def main():
+        async with Slot(version := Handle(1, None)) as slot:
+            child = Handle(1, lambda _: threads.append(threading.get_ident()), owner=version)
+            with slot.lease():
+                slot.swap(Handle(2, None))
+            until(lambda: child.destroyed)
+
+    asyncio.run(main())
+    assert threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize("end", ["swap", "close", "cancel"])
+def test_a_request_finishes_on_the_version_it_began(end):
+    gone = []
+    with Slot(version := Handle("version", gone.append)) as slot:
+        stage = Handle("stage", gone.append, owner=version)
+        with slot.lease():
+            if end == "swap":
+                slot.swap(Handle(2, None))
+            else:
+                slot.close(cancel=end == "cancel")
+            assert (version.closed, stage.closed) == (True, end == "cancel")
+        assert gone == ["stage", "version"]
+
+
+def test_cancelling_a_slots_lease_reaches_its_own_runs_only():
+    with Slot(version := Handle(1, None)) as slot:
+        stage = Handle(2, None, owner=version)
+        with (request := slot.lease()), Call(slot) as other, Call(stage) as others_run:
+            runs = [request.branch(handoff=True), stage.lease()]
+            request.cancel()
+            assert [run.cancelled for run in runs] == [True, True]
+            assert not (other.lease.cancelled or others_run.lease.cancelled)
+            for run in runs:
+                run.release()

@@ -1,0 +1,126 @@
+import gc
+import weakref
+
+import pytest
+
+from lifeguard import ClosedError, Handle, Scope, StatusKind
+from tests.calls import Call
+
+
+class Thing:
+    pass
+
+
+def test_an_older_handle_may_need_a_newer_one(gone):
+    with Scope() as scope:
+        older, newer = gone("older", owner=scope), gone("newer", owner=scope)
+        older.need("source", newer)
+    assert gone == ["older", "newer"]
+
+
+def test_a_replaced_need_goes_when_the_current_leases_end(gone):
+    with gone("context") as context, gone("second") as second:
+        with gone("first") as first:
+            context.need("source", first)
+        with Call(context):
+            context.need("source", second)
+            assert gone == []
+        assert gone == ["first"]
+        context.need("source", None)
+    assert gone == ["first", "second", "context"]
+
+
+def test_each_key_is_an_edge_of_its_own(gone):
+    with gone("user") as user:
+        with gone("need") as need:
+            user.need(1, need)
+            user.need(2, need)
+            user.need(2, need)
+        user.need(1, None)
+        assert gone == []
+        user.need(2, None)
+        assert gone == ["need"]
+
+
+def test_a_refused_need_changes_nothing(gone):
+    with gone("closed") as closed:
+        pass
+    with gone("a") as a, gone("b", owner=a) as b, gone("c", needs=[b]) as c, a.share() as share:
+        for other in a, c, share:
+            with pytest.raises(ValueError, match="cycle"):
+                a.need("key", other)
+        with pytest.raises(ClosedError, match="'closed' is closed"):
+            a.need("key", closed)
+        with pytest.raises(ClosedError, match="'closed' is closed"):
+            closed.need("key", a)
+        with pytest.raises(TypeError):
+            a.need([], c)
+    assert gone == ["closed", "c", "b", "a"]
+
+
+def test_a_transferred_handle_lives_and_dies_with_its_new_owner(gone):
+    node, parent = gone("node"), gone("parent")
+    child = gone("child", owner=node)
+    node.transfer(to=parent)
+    with node.lease(), child.lease():
+        parent.close()
+        assert (node.closed, node.destroyed, gone) == (True, False, [])
+    assert (node.destroyed, gone) == (True, ["child", "parent"])
+
+
+@pytest.mark.parametrize("end", ["close", "drop"])
+def test_what_it_keeps_and_needs_outlasts_the_new_owner(end, gone):
+    seen, buffer = [], Thing()
+    alive = weakref.ref(buffer)
+    with Handle(1, lambda _: seen.extend([alive() is not None, *gone])) as parent:
+        with gone("need") as need, gone("later") as later:
+            node = gone("node", needs=[need])
+            node.transfer(to=parent)
+            node.keep("buffer", buffer)
+            node.need("key", later)
+        if end == "close":
+            node.close()
+        del node, buffer
+        gc.collect()
+    assert (seen, sorted(gone), alive()) == ([True], ["later", "need"], None)
+
+
+def test_a_transfer_lets_the_former_owner_go(gone):
+    with gone("second") as second:
+        node = gone("node", owner=gone("first", warn=False))
+        assert gone == []
+        node.transfer(to=second)
+        assert gone == ["first"]
+        with node.lease() as value:
+            assert value == "node"
+    assert gone == ["first", "second"]
+
+
+def test_a_transferred_handles_status_is_still_freed(gone):
+    kind = StatusKind(lambda: "status", gone.append, print)
+    with gone("parent") as parent:
+        Handle(1, pytest.fail, status=kind).transfer(to=parent)
+    assert gone == ["status", "parent"]
+
+
+def test_a_refused_transfer_changes_nothing(gone):
+    with gone("closed") as closed:
+        pass
+    with gone("a") as a, gone("b", owner=a) as b:
+        for to, error in [(a, ValueError), (b, ValueError), (closed, ClosedError), (3, TypeError)]:
+            with pytest.raises(error):
+                a.transfer(to=to)
+        with pytest.raises(ClosedError):
+            closed.transfer(to=a)
+    assert gone == ["closed", "b", "a"]
+
+
+def test_cancel_reaches_what_is_owned_only_if_asked(gone):
+    with gone("a") as a, gone("b", owner=a) as b, gone("c", needs=[a]) as c:
+        leases = [each.lease() for each in (a, b, c)]
+        a.cancel()
+        assert [lease.cancelled for lease in leases] == [True, False, False]
+        a.cancel(owned=True)
+        assert [lease.cancelled for lease in leases] == [True, True, False]
+        for lease in leases:
+            lease.release()

@@ -1,0 +1,60 @@
+import threading
+
+import pytest
+
+from lifeguard import Handle, Lock
+from lifeguard._core import waiting
+from tests.calls import Call
+from tests.children import run
+from tests.waiting import LIMIT, in_thread, until
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setattr(waiting, "STALL", 0.01)
+
+
+@pytest.mark.parametrize(
+    ("wait", "said"),
+    [
+        (lambda handle: handle.close(), "'model' is leased by thread 'caller'"),
+        (lambda handle: handle.lease().release(), "the lock is held by thread 'caller'"),
+    ],
+    ids=["close", "lock"],
+)
+def test_a_stalled_wait_says_once_what_it_waits_for(wait, said, gone, caplog):
+    with gone("model", lock=Lock()) as handle:
+        with Call(handle):
+            waiter = in_thread(wait, handle)
+            until(lambda: caplog.records)
+            threading.Event().wait(0.3)  # two more looks
+        waiter.result(LIMIT)
+    [record] = caplog.records
+    assert said in record.message
+    assert "now at" in record.message
+
+
+def test_a_destructor_that_outlasts_a_timeout_is_named(caplog):
+    def never_returns(_):
+        until(lambda: caplog.records)
+
+    Handle(1, never_returns, name="model").close(timeout=0)
+    assert "'model' is being destroyed by thread" in caplog.text
+
+
+def test_the_exit_names_a_destructor_that_hangs():
+    code = """
+        import logging, os, threading, lifeguard
+        class End(logging.StreamHandler):
+            def emit(self, record):
+                super().emit(record)
+                os._exit(7)
+        logging.getLogger("lifeguard").addHandler(End())
+        lifeguard.set_exit_timeout(0)
+        def hang(_):
+            threading.Event().wait()
+        model = lifeguard.Handle(1, hang, name="model")
+    """
+    result = run(code)
+    assert result.returncode == 7
+    assert "'model' is being destroyed by thread 'MainThread'" in result.stderr

@@ -1,0 +1,71 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from lifeguard import ClosedError, Handle, Library, Scope, adopt
+from tests.waiting import LIMIT, in_thread
+
+
+def test_it_owns_what_the_factory_made_without_an_owner(path):
+    def factory():
+        made = SimpleNamespace(first=Handle("first", gone.append), library=Library(path))
+        made.child = Handle("child", gone.append, owner=made.first)
+        made.owned = Handle("owned", gone.append, owner=scope)
+        made.elsewhere = in_thread(Handle, "elsewhere", gone.append).result(LIMIT)
+        return made
+
+    gone = []
+    with Scope() as scope:
+        with adopt(factory, close=lambda _: gone.append("result")) as whole:
+            made = whole.lease().value
+        assert gone == ["child", "first", "result"]
+        with made.library, made.elsewhere:
+            assert not (made.library.closed or made.elsewhere.closed or made.owned.closed)
+
+
+def test_it_nests():
+    gone = []
+    with adopt(lambda: adopt(lambda: Handle("inner", gone.append))):
+        pass
+    assert gone == ["inner"]
+
+
+@pytest.mark.parametrize(
+    ("result", "error"), [(lambda: 1 / 0, ZeroDivisionError), (print, ValueError)]
+)
+def test_a_failed_factory_leaves_nothing(result, error):
+    def factory():
+        made.append(Handle("made", gone.append))
+        return result()
+
+    made, gone = [], []
+    with pytest.raises(error):
+        adopt(factory)
+    assert gone == ["made"]
+
+
+def test_a_closed_owner_is_refused_before_the_factory_runs():
+    with Scope() as scope:
+        pass
+    with pytest.raises(ClosedError):
+        adopt(pytest.fail, owner=scope)
+
+
+def test_a_task_that_outlives_the_factory_keeps_its_handles():
+    async def later():
+        return Handle(1, None)
+
+    async def main():
+        with adopt(lambda: asyncio.create_task(later())) as whole:
+            handle = await whole.lease().value
+        with handle:
+            assert not handle.closed
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("arguments", [{"factory": 3}, {"close": 3}, {"name": 3}, {"owner": 3}])
+def test_bad_input(arguments):
+    with pytest.raises(TypeError, match=next(iter(arguments))):
+        adopt(**{"factory": pytest.fail, **arguments})
