@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
+from ._cache import Cache
 from ._calls import Deadline, acall, call, deadline, submit
 from ._core.awaitables import ashutdown
 from ._core.exit import exiting, set_exit_timeout
@@ -33,6 +34,7 @@ from ._kinds.status import StatusKind
 __all__ = [
     "ACCELERATED",
     "BusyError",
+    "Cache",
     "CallCancelledError",
     "Closeable",
     "ClosedError",
