@@ -14,7 +14,6 @@ SETUP = """
 import sys
 from pathlib import Path
 from lifeguard.ort import InferenceSession, Runtime
-from lifeguard.ort._backend import heap
 from tests.ort import models, runs
 from tests.waiting import in_thread
 
@@ -42,6 +41,7 @@ def kept(tmp_path_factory):
     large = models.layers(400)
     (folder / "large").write_bytes(large)
     (folder / "invalid").write_bytes(large.replace(b"Add", b"Bad"))
+    (folder / "one weight").write_bytes(models.layers(1, 6_000_000))
     (folder / "small").write_bytes(models.layers(5))
     models.save_external(large, folder / "external")
 
@@ -55,11 +55,12 @@ def kept(tmp_path_factory):
 
 def test_control_malloc_trim_alone_leaves_a_model_from_another_thread(kept):
     body = """
-        heap._BLOCKS.clear()
-        use("large").close()
+        import ctypes, onnxruntime
+        in_thread(lambda: bool(onnxruntime.InferenceSession(folder / "one weight"))).result()
+        ctypes.CDLL(None).malloc_trim(0)
         report()
     """
-    assert kept("InferenceSession", body)[0] > 20
+    assert kept("InferenceSession", body)[0] > 10
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_control_malloc_trim_alone_leaves_a_model_from_another_thread(kept):
 )
 def test_memory_comes_back(kept, kind):
     body = """
-        for name in "large", "large", "external":
+        for name in "one weight", "large", "external":
             use(name).close()
             report()
         in_thread(use, "large").result().close()
