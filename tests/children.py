@@ -14,7 +14,23 @@ ROOT = Path(__file__).parent.parent
 
 # Freed memory is overwritten at once, so that a use after free cannot pass unnoticed.
 POISON = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-PRELUDE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); del resource\n"
+
+# PRELUDE keeps a crash from leaving a core file or opening a dialog. SEGFAULT is its status.
+if sys.platform == "win32":
+    PRELUDE = "import ctypes; ctypes.windll.kernel32.SetErrorMode(3); del ctypes\n"
+    SEGFAULT = 0xC0000005
+
+    def _kill_with_its_children(child):
+        subprocess.run(["taskkill", "/f", "/t", "/pid", str(child.pid)], capture_output=True)
+        child.kill()
+
+else:
+    PRELUDE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); del resource\n"
+    SEGFAULT = -signal.SIGSEGV
+
+    def _kill_with_its_children(child):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
 
 
 def run(code, *args, timeout=60, env=None):
@@ -33,8 +49,7 @@ def run(code, *args, timeout=60, env=None):
         try:
             stdout, stderr = child.communicate(timeout=timeout)
         except BaseException:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+            _kill_with_its_children(child)
             raise
     return subprocess.CompletedProcess(command, child.returncode, stdout, stderr)
 

@@ -26,7 +26,7 @@ _UNSET: Any = object()
 
 # Closing a library does not stop its threads, nor clear the pointers in its globals. So what it
 # keeps is also held here, with the library's file, or with None if that is never unmapped.
-_kept_while_mapped: dict[int, tuple[list[bytes] | None, object]] = {}
+_kept_while_mapped: dict[int, tuple[loader.File | None, object]] = {}
 keep_forever(_kept_while_mapped)
 
 
@@ -165,8 +165,8 @@ class Library(Handle[Any]):
 def _unload(unloader: loader.Unloader, value: object) -> None:
     unloader.unload(value)
     entries = _kept_while_mapped.copy()  # first: a later entry may be for a later load of its file
-    files = {tuple(file) for file, _ in entries.values() if file is not None}
-    gone = [list(file) for file in files if not loader.is_mapped(list(file))]
+    files = {file for file, _ in entries.values() if file is not None}
+    gone = {file for file in files if not loader.is_mapped(file)}
     for key, (file, _) in entries.items():
         if file in gone:
             _kept_while_mapped.pop(key, None)

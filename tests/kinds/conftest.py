@@ -1,18 +1,14 @@
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
+from tests import native
+
 
 @pytest.fixture(scope="session")
 def compiled(tmp_path_factory):
-    if shutil.which("cc") is None:
-        pytest.skip("needs a C compiler")
-    target = tmp_path_factory.mktemp("fixture") / "libfixture.so"
-    source = Path(__file__).with_name("fixture.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "-o", target, source], check=True)
-    return target
+    return native.build(Path(__file__).with_name("fixture.c"), tmp_path_factory.mktemp("fixture"))
 
 
 @pytest.fixture

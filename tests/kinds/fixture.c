@@ -1,10 +1,23 @@
 /* A small library with the three hazards: worker threads, a TLS destructor, and a status type. */
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+
+#ifdef _WIN32 /* its own threads and fiber-local storage, which MinGW's pthreads would hide */
+#include <windows.h>
+typedef HANDLE pthread_t;
+typedef DWORD pthread_key_t;
+#define pthread_create(thread, _, work, argument) \
+    (*(thread) = CreateThread(NULL, 0, (void *)work, argument, 0, NULL))
+#define pthread_join(thread, _) (WaitForSingleObject(thread, INFINITE), CloseHandle(thread))
+#define pthread_key_create(key, destructor) (*(key) = FlsAlloc(destructor))
+#define pthread_setspecific FlsSetValue
+#define usleep(microseconds) Sleep(((microseconds) + 999) / 1000)
+#else
+#include <pthread.h>
 #include <unistd.h>
+#endif
 
 int add(int a, int b) { return a + b; }
 
@@ -42,6 +55,10 @@ static atomic_int left;
 static void leave(void *unused) { usleep(5000); left++; }
 
 __attribute__((constructor)) static void make_key(void) { pthread_key_create(&key, leave); }
+
+#ifdef _WIN32 /* which also runs the main thread's callbacks, when the process ends */
+__attribute__((destructor)) static void forget_this_thread(void) { FlsSetValue(key, NULL); }
+#endif
 
 void visit(void) { pthread_setspecific(key, &key); }
 

@@ -1,4 +1,4 @@
-"""Unloading a shared library once that is safe, and telling whether it is mapped.
+"""Unloading a shared library once that is safe.
 
 A thread that has called into a library may have left a TLS destructor with its code, to run when
 the thread ends. So the unload waits for every such thread but the main one, which outlives it.
@@ -10,48 +10,14 @@ import threading
 import time
 import weakref
 
-from .._core.background import spawn
-from .._core.collector import in_collector
-from .._core.process import process
-from . import os_threads
-
-_RTLD_DI_LINKMAP = 2
+from ..._core.background import spawn
+from ..._core.collector import in_collector
+from ..._core.process import process
+from .. import os_threads
+from . import mappings
 
 # How long a close waits for threads that Python has finished with to be gone at OS level.
 _GRACE = 1.0
-
-
-class _LinkMap(ctypes.Structure):
-    _fields_ = (
-        ("address", ctypes.c_size_t),
-        ("name", ctypes.c_char_p),
-        ("dynamic", ctypes.c_size_t),
-    )
-
-
-def _mappings() -> list[tuple[range, list[bytes]]]:
-    """Each mapping's addresses, and its file's device and inode.
-
-    Asking the loader instead (RTLD_NOLOAD) can unmap libraries as a side effect.
-    """
-    with open("/proc/self/maps", "rb") as maps:
-        rows = [line.split() for line in maps]
-    return [(range(*(int(end, 16) for end in row[0].split(b"-"))), row[3:5]) for row in rows]
-
-
-def file_of(library: ctypes.CDLL) -> list[bytes] | None:
-    """What identifies a loaded library among the mappings, or None where that cannot be told."""
-    if not os_threads.CAN_TELL:
-        return None
-    link = ctypes.POINTER(_LinkMap)()
-    dlinfo = getattr(ctypes.CDLL(None), "dlinfo", None)
-    if not dlinfo or dlinfo(ctypes.c_void_p(library._handle), _RTLD_DI_LINKMAP, ctypes.byref(link)):
-        return None
-    return next((file for span, file in _mappings() if link.contents.dynamic in span), None)
-
-
-def is_mapped(file: list[bytes]) -> bool:
-    return any(other == file for _, other in _mappings())
 
 
 class _Visit:
@@ -106,7 +72,7 @@ class Unloader:
         except IndexError:
             return True
         if not (is_late and process.exiting):
-            ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle))
+            mappings.unload(handle)
         return True
 
     def _forget_gone(self) -> int:
