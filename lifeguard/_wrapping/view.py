@@ -31,15 +31,12 @@ def view(
         raise wrong_type("nbytes", "an integer", nbytes)
     if size < 0:
         raise ValueError(f"nbytes must be zero or more, not {size}")
-    lease = handle.lease(handoff=True)  # never entered, so it waits for no lock
-    try:
-        source = lease.value if address is None else address
+    with handle._hold() as value:
+        source = value if address is None else address
         start = _start(handle.name, source, size, is_value=address is None)
         exporter: Any = (ctypes.c_ubyte * size).from_address(start)
         exporter.source = source  # it may be what owns the memory
         exporter.dependant = make_dependant()
-    finally:
-        lease.release()
     memory = memoryview(exporter).cast("B")
     return memory.toreadonly() if readonly else memory
 

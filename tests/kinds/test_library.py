@@ -8,7 +8,7 @@ from ctypes import c_int, c_void_p
 import cffi
 import pytest
 
-from lifeguard import ClosedError, Handle, Library, ThreadPool
+from lifeguard import ClosedError, Handle, Library, ThreadPool, adopt
 from tests.children import run, run_clean
 from tests.waiting import LIMIT, until
 
@@ -79,6 +79,23 @@ def test_wrap_keeps_cffi_from_unloading(path):
     del ffi, library
     gc.collect()
     assert witness.mapped
+
+
+def test_a_wrapped_library_is_not_adopted(path):
+    with adopt(lambda: [Library.wrap(ctypes.CDLL(path))]) as adopter, adopter.lease() as made:
+        pass
+    with made[0] as library:
+        assert library.functions.add(1, 2) == 3
+
+
+def test_functions_take_types_later_and_never_cut_a_pointer(path):
+    with Library(path) as library:
+        c = library.functions
+        c.status_new.restype = c_void_p
+        with Handle(c.status_new(), c.status_free) as status:
+            c.report(7, status)
+            assert c.status_code(status) == 7
+        assert c.statuses_live() == 0
 
 
 def test_wrap_refuses_a_path(path):

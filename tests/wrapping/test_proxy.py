@@ -8,10 +8,13 @@ import sqlite3
 import threading
 import warnings
 import weakref
+from contextlib import closing
 
 import pytest
 
-from lifeguard import ClosedError, DestroyError, Handle, Lock, Scope, ThreadPool, proxy
+import lifeguard
+from lifeguard import ClosedError, DestroyError, Handle, Limit, Lock, Scope, ThreadPool, proxy
+from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
 
 
@@ -224,6 +227,52 @@ def test_async_methods_hold_a_lease_while_they_run(device, log):
 
     asyncio.run(main())
     assert log == ["device"]
+
+
+@pytest.mark.parametrize("make_lock", [Lock, lambda: Limit(1)], ids=["Lock", "Limit"])
+def test_a_lock_keeps_tasks_apart_too(log, make_lock):
+    async def work():
+        log.append("in")
+        await asyncio.sleep(0)
+        log.append("out")
+
+    async def main():
+        async with proxy(Part("closed", log), lock=make_lock()) as part:
+            await asyncio.gather(part.run(work), part.run(work))
+
+    asyncio.run(main())
+    assert log == ["in", "out", "in", "out", "closed"]
+
+
+def test_a_limit_of_one_admits_children_iterators_and_arguments(log):
+    with proxy(Part("root", log), children=[Part], lock=Limit(1)) as root:
+        child = root.part("child")
+        assert list(root.run(iter, [1, 2])) == [1, 2]
+        assert root.run(lambda each: each.name, child) == "child"
+        root.part("dropped")
+    assert log == ["dropped", "child", "root"]
+
+
+def test_call_can_time_out_a_query():
+    endless = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+    with closing(proxy(sqlite3.connect(":memory:"))) as db, pytest.raises(lifeguard.DeadlineError):
+        lifeguard.call(
+            db, lambda raw: raw.execute(endless), timeout=0.01, cancel=sqlite3.Connection.interrupt
+        )
+
+
+def test_a_forked_child_neither_uses_nor_closes_it():
+    code = """
+        import os, sys, types, lifeguard
+        thing = lifeguard.proxy(types.SimpleNamespace(close=lambda: print("closed"), size=1))
+        if os.fork() == 0:
+            try:
+                thing.size
+            except lifeguard.ForkedError:
+                sys.exit(print("refused"))
+        os.wait()
+    """
+    assert run_clean(code) == ["refused", "closed"]
 
 
 def test_close_none_frees_by_the_last_reference(log):

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_size_t, c_void_p
 import cffi
 import pytest
 
-from lifeguard import BusyError, ClosedError, Handle, Lock, Scope
+from lifeguard import BusyError, ClosedError, Handle, Limit, Lock, Scope, adopt
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread
 
@@ -93,13 +93,32 @@ def test_it_keeps_an_address_that_owns_its_memory(block):
     assert bytes(view) == b"xyz" and others
 
 
+def test_no_adopter_can_close_it(block):
+    with adopt(lambda: block.view(8)) as adopter, adopter.lease() as view:
+        pass
+    block.close()
+    assert not block.destroyed
+    view.release()
+    assert block.destroyed
+
+
+def test_it_delays_what_the_memory_is_transferred_to(block):
+    with Handle(1, int) as heir:
+        view = block.view(8)
+        block.transfer(to=heir)
+    assert not heir.destroyed
+    del view
+    assert heir.destroyed
+
+
 def test_a_viewed_resource_cannot_be_detached(block):
     with block.view(1), pytest.raises(BusyError):
         block.detach()
 
 
-def test_it_does_not_wait_for_the_lock(memory):
-    with Handle(memory, None, lock=Lock()) as handle, handle.lease():
+@pytest.mark.parametrize("lock", [Lock(), Limit(1)], ids=["Lock", "Limit"])
+def test_it_does_not_wait_for_the_lock(memory, lock):
+    with Handle(memory, None, lock=lock) as handle, handle.lease():
         assert in_thread(lambda: bytes(handle.view(1))).result(LIMIT) == b"a"
 
 

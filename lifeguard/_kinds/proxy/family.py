@@ -138,7 +138,7 @@ def _proxy_of(member: Member, obj: object) -> Proxy:
 async def _await(coroutine: Coroutine[Any, Any, Any], source: Proxy) -> Any:
     """An async method's body runs after the call that made it has ended."""
     try:
-        with source.handle.lease():
+        async with source.handle.alease():
             return source._lifeguard_member.family.guard(await coroutine, source)
     finally:
         coroutine.close()

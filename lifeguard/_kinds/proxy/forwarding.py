@@ -124,9 +124,10 @@ def _forwarder(name: str) -> Callable[..., Any]:
         return getattr(obj, name)(*args, **kwargs)
 
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        for argument in (*args, *kwargs.values()) if kwargs else args:
-            if type(argument) not in _DATA and isinstance(argument, Proxy):
-                return _call_leasing_all(self, call, args, kwargs)
+        if args or kwargs:
+            for argument in (*args, *kwargs.values()) if kwargs else args:
+                if type(argument) not in _DATA and isinstance(argument, Proxy):
+                    return _call_leasing_all(self, call, args, kwargs)
         with self.handle.lease() as obj:
             try:
                 result = getattr(obj, name)(*args, **kwargs)
@@ -161,11 +162,8 @@ def _forwarder_without_lock(name: str) -> Callable[..., Any]:
     """The call that is to be interrupted holds the lock."""
 
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        lease = self.handle.lease(handoff=True)  # it would take the lock only if entered
-        try:
-            return getattr(lease.value, name)(*args, **kwargs)
-        finally:
-            lease.release()
+        with self.handle._hold() as obj:
+            return getattr(obj, name)(*args, **kwargs)
 
     return forward
 
