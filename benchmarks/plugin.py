@@ -64,6 +64,7 @@ def pytest_unconfigure():
     print(statistics.median(times[:tenth]), statistics.median(times[-tenth:]))
 """
 PLUGIN = ["-p", "_lifeguard_pytest"]
+NO_PLUGIN = ["-p", "empty"]  # for a `-p`, pytest takes time to search the entry points
 WATCHES = ["--lifeguard-watch=fds,threads,children,maps", "--lifeguard-watch=all"]
 
 
@@ -74,6 +75,7 @@ def measure() -> Iterator[Row]:
         Path(folder, "test_one.py").write_text("def test_it(): pass")
         Path(folder, "test_long.py").write_text(SUITE.replace("1000", "10_000"))
         Path(folder, "timer.py").write_text(TIMER)
+        Path(folder, "empty.py").touch()
         env = os.environ | {
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTHONDONTWRITEBYTECODE": "",
@@ -90,7 +92,7 @@ def measure() -> Iterator[Row]:
             return time.perf_counter() - start
 
         def cost(file: str, flags: list[str], rounds: int) -> tuple[float, str]:
-            return ratio(lambda: run(file, *PLUGIN, *flags), lambda: run(file), rounds)
+            return ratio(lambda: run(file, *PLUGIN, *flags), lambda: run(file, *NO_PLUGIN), rounds)
 
         value, detail = cost("test_one.py", [], 21)
         yield Row("pytest with no flag, one test", "no plugin", value, must=1.03, detail=detail)

@@ -7,12 +7,16 @@ leak to a line, sorted, so that it merges and diffs well.
 import json
 import os
 import shutil
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
+
+from ..audit._entry import Kind
 
 VERSION = 1
 _SUBJECTS = ("test", "fixture")
+_KINDS = [kind for kind in get_args(Kind) if kind != "closed"]
 
 
 class Damaged(ValueError):
@@ -28,6 +32,11 @@ class Leak(NamedTuple):
     def __str__(self) -> str:
         who = self.name if self.subject == "test" else f"fixture {self.name}"
         return f"{who}: {self.kind}" + (f" from {self.function}" if self.function else "")
+
+
+def composed(text: str) -> str:
+    """File systems differ in how they spell an accent."""
+    return unicodedata.normalize("NFC", text)
 
 
 def read(path: Path) -> set[Leak]:
@@ -51,11 +60,11 @@ def _leak(item: object, number: int) -> Leak:
         for subject in _SUBJECTS:
             if item.keys() == {subject, "kind", "function"}:
                 fields = item[subject], item["kind"], item["function"] or ""
-                if all(isinstance(field, str) for field in fields):
-                    return Leak(subject, *fields)
+                if all(isinstance(field, str) for field in fields) and fields[1] in _KINDS:
+                    return Leak(subject, *map(composed, fields))
     raise Damaged(
-        f'entry {number} must have "test" or "fixture", "kind" and "function" as text, '
-        f"but is {json.dumps(item)}"
+        f'entry {number} must have just a "test" or "fixture", a "function" and a "kind" '
+        f"({', '.join(_KINDS)}), but is {json.dumps(item)}"
     )
 
 

@@ -20,7 +20,7 @@ from ..audit._stack import users_line
 from ..audit._text import printable
 from ..audit._watch.options import ENTRY_KINDS
 from . import baseline
-from .baseline import Leak
+from .baseline import Leak, composed
 from .watcher import watched
 
 JUDGED = "lifeguard_judged"  # an attribute of a teardown report: subjects and their leaks, as JSON
@@ -67,6 +67,7 @@ class Known:
         """Take note of a verdict, and return the leaks that are to fail."""
         if self.path is None:
             return entries
+        subject = subject[0], composed(subject[1])
         listed, found = self._listed.get(subject, set()), self._to_send.setdefault(subject, set())
         new = []
         for entry in (entry for entry in entries if entry.kind != "closed"):
@@ -88,7 +89,8 @@ class Known:
             setattr(report, JUDGED, json.dumps(news))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._collected[_file(item.nodeid)].add(_without_parameters(item.nodeid))
+        name = composed(item.nodeid)
+        self._collected[_file(name)].add(_without_parameters(name))
 
     def pytest_collection_finish(self) -> None:
         """A test that has been deleted or renamed leaks nothing."""
@@ -163,7 +165,7 @@ def _path(config: pytest.Config) -> Path | None:
 
 def _function(entry: Entry) -> str:
     line = users_line([line for line in entry.stack if line.function not in _COMPREHENSIONS])
-    return "" if line is None else f"{line.module}.{line.function}"
+    return "" if line is None else composed(f"{line.module}.{line.function}")
 
 
 def _file(nodeid: str) -> str:

@@ -60,6 +60,14 @@ def author(path: str) -> Author:
     return Author.PLUMBING if path.startswith((_STDLIB, "<frozen ")) else Author.USER
 
 
+def author_of(frame: FrameType) -> Author:
+    """Methods that a library generates, such as a dataclass's, are nobody's lines."""
+    path = frame.f_code.co_filename
+    if path.startswith(("<string>", "<attrs ")) and frame.f_globals.get("__name__") != "__main__":
+        return Author.USER if frame.f_code.co_name == "<module>" else Author.PLUMBING
+    return author(path)
+
+
 def is_installed(path: str) -> bool:
     """Whether a native library came with a package, the environment or the system."""
     prefixes = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
@@ -73,7 +81,7 @@ def capture() -> Stack:
     frame: FrameType | None = get_frame(1)
     while frame is not None and wanted:
         code = frame.f_code
-        by = author(code.co_filename)
+        by = author(code.co_filename) if code.co_filename[:1] != "<" else author_of(frame)
         if by is Author.RUNNER:
             break
         if by is not Author.PLUMBING:

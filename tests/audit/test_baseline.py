@@ -108,6 +108,7 @@ def test_as_a_windows_editor_saves_it(run, known, encoding):
         (FILE.replace(": 1,", ": 2,"), "version 2, and needs a newer lifeguard*"),
         ('{"version": 1, "leaks": []}', "not a baseline"),
         (FILE.replace('"kind"', '"kid"'), "entry 1 must have*"),
+        (FILE.replace('"open"', '"fds"'), "entry 1 must have*fd, thread*"),
     ],
 )
 def test_a_damaged_one_is_named_and_never_overwritten(run, known, text, cause):

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .._stack import Author, Stack, author
+from .._stack import Author, Stack, author, author_of
 
 _READINGS = 100
 _CALLS = 1000
@@ -50,6 +50,7 @@ class HeapTracer:
         self._level = 0
         self._line: Stack = ()  # the user's line that is running
         self._library: FrameType | None = None  # the call that it made
+        self._outer: list[tuple[Stack, FrameType | None]] = []  # the same, for each caller
         self._rest: Site | None = None  # what to charge for growth once the budget is spent
         self._trace = self._called  # one object, to compare with `sys.gettrace()`
         self._is_over = sys.gettrace() is not None
@@ -70,13 +71,14 @@ class HeapTracer:
 
     def end(self, level: int) -> None:
         self.pause(level)
-        self._is_over, self._library = True, None
+        self._is_over, self._library, self._outer = True, None, []
 
     def _called(self, frame: FrameType, event: str, value: object) -> Any:
         self._calls -= 1
         if self._is_over or self._calls <= 0:
             self._give_up()
         elif _is_users(frame):
+            self._outer.append((self._line, self._library))
             return self._in_users_code
         elif self._library is None and self._line and self._read():
             self._library, frame.f_trace_lines = frame, False
@@ -87,8 +89,7 @@ class HeapTracer:
         if event == "line" and self._read():
             self._line, self._library = (_position(frame),), None
         elif event == "return" and self._read():
-            caller = frame.f_back
-            self._line = (_position(caller),) if caller and _is_users(caller) else ()
+            self._line, self._library = self._outer.pop() if self._outer else ((), None)
         return self._in_users_code
 
     def _in_library(self, frame: FrameType, event: str, value: object) -> Any:
@@ -130,7 +131,7 @@ class HeapTracer:
             self._rest = latest[0]
         elif self._library is not None and self._calls <= 0:  # a long call, or what follows it
             self._rest = Site((), self._library.f_code)
-        self._is_over, self._library = True, None
+        self._is_over, self._library, self._outer = True, None, []
 
 
 def _reference(value: object) -> Callable[[], object] | None:
@@ -141,7 +142,7 @@ def _reference(value: object) -> Callable[[], object] | None:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return author(frame.f_code.co_filename) is Author.USER
+    return author_of(frame) is Author.USER
 
 
 def _position(frame: FrameType) -> tuple[CodeType, int, str]:

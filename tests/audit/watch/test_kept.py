@@ -23,7 +23,7 @@ def audit(*calls):
             print(*(f"{leak.kind} {leak.detail}".strip() for leak in error.leaks))
 """
 PACKAGE = """
-import ctypes, os, queue, threading
+import ctypes, dataclasses, os, queue, threading
 
 monitor = None
 monitors, workers = [], []
@@ -57,7 +57,13 @@ def at_once(size):
         jobs.put(job)
     jobs.join()
 
-def grow(): ctypes.CDLL(None).malloc(4_000_000)
+@dataclasses.dataclass
+class Generated:
+    field: int = 0
+
+def grow(callback):
+    Generated(), callback()
+    ctypes.CDLL(None).malloc(4_000_000)
 """
 
 
@@ -74,7 +80,7 @@ sys.path.append(sys.argv[1])
 import package
 _verdict.GRACE = 0.01
 audit(*[package.monitored] * 2, *[package.leaky] * 2, package.handed_over)
-audit(*[lambda: package.grow()] * 2)
+audit(*[lambda: package.grow(lambda: None)] * 2)
 """
     expected = ["clean", "clean", "clean", "thread", "thread", "clean", "memory 4.0 MB"]
     assert run_clean(HEAD + code, site) == expected
