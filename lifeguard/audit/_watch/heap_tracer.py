@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from .._stack import Author, Stack, author, author_of
 
+_USER = Author.USER
 _READINGS = 100
 _CALLS = 1000
 _LOOP = 3  # steps in a row at one site, after which the rest is taken to be more of the same
@@ -77,7 +78,7 @@ class HeapTracer:
         self._calls -= 1
         if self._is_over or self._calls <= 0:
             self._give_up()
-        elif _is_users(frame):
+        elif author(frame.f_code.co_filename) is _USER and _is_users(frame):  # cheapest first
             self._outer.append((self._line, self._library))
             return self._in_users_code
         elif self._library is None and self._line and self._read():
@@ -142,7 +143,7 @@ def _reference(value: object) -> Callable[[], object] | None:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return author_of(frame) is Author.USER
+    return author_of(frame) is _USER
 
 
 def _position(frame: FrameType) -> tuple[CodeType, int, str]:
