@@ -262,9 +262,6 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         """A function that pins the resource for a callback, and does not keep the handle alive."""
         return partial(_pin_for_callback, self._node.resource)
 
-    def _kept(self) -> object:
-        return self._node.resource.kept
-
     def _hold(self) -> Lease[T_co]:
         """A lease that does not take the lock."""
         lease: Lease[T_co] = lease_without_lock(self)

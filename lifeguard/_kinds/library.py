@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from .._core.guarded import guard
 from .._core.node import Node
 from .._core.options import wrong_type
 from .._gate import gate
-from .._gate.terms import PIN
+from .._gate.terms import DONE, PIN
 from .._handle import Handle, HandleLike, require_handle
 from .._stdlib import keep_forever
 from .._wrapping import cffi_objects
@@ -31,15 +31,25 @@ keep_forever(_kept_while_mapped)
 
 
 class _LibraryNode(Node):
-    __slots__ = ()
+    __slots__ = ("file",)
     is_library = True
+    file: loader.File | None  # unset if the library was wrapped
+
+    @property
+    def kept(self) -> dict[Hashable, list[Any]]:
+        """Whatever is kept comes through here: from the handle, a share or a transfer."""
+        kept = super().kept
+        if self.state != DONE:
+            _kept_while_mapped[id(kept)] = getattr(self, "file", None), kept
+        return kept
 
 
 class Library(Handle[Any]):
     """A shared library. A lease gives its `ctypes.CDLL`, or its cffi library object.
 
     It stays mapped after close, unless `unload=True`. Then it is unloaded after all that it owns or
-    that needs it, once no live thread but the main one has called into it.
+    that needs it, once no live thread but the main one has called into it. What it keeps lasts as
+    long as it is mapped.
     """
 
     __module__ = "lifeguard"
@@ -103,6 +113,7 @@ class Library(Handle[Any]):
         if unloader is not None:
             self._node.options = replace(self._node.options, on_use=unloader.note_caller)
             self._node.tracked = True
+        cast(_LibraryNode, self._node).file = self._file
 
     def function(
         self,
@@ -141,20 +152,6 @@ class Library(Handle[Any]):
     def functions(self) -> Functions:
         """Each function, as an attribute: guarded, and with the types that it has been given."""
         return Functions(self)
-
-    def keep(self, key: Hashable, obj: object) -> None:
-        """Keep a buffer or callback alive for as long as the library is mapped, closed or not."""
-        self._keep_while_mapped()
-        super().keep(key, obj)
-
-    def share(self, *, owner: HandleLike | None = None, name: str | None = None) -> Handle[Any]:
-        self._keep_while_mapped()  # the share can keep things too
-        return super().share(owner=owner, name=name)
-
-    def _keep_while_mapped(self) -> None:
-        if not self.destroyed:
-            kept = self._kept()
-            _kept_while_mapped[id(kept)] = self._file, kept
 
     @property
     def mapped(self) -> bool:

@@ -305,6 +305,8 @@ GLOBAL_LOGGER = """
     binding.c.set_logger(pointer)
     if "keep" in way:
         holder.keep("logger", pointer)
+    if way == "handle.keep.transfer":
+        holder.transfer(to=binding.library)
     del pointer
     binding.c.start_logging()
     called.wait()
@@ -325,6 +327,7 @@ GLOBAL_LOGGER = """
     [
         ("ctypes", "library.keep"),
         ("ctypes", "share.keep"),
+        ("ctypes", "handle.keep.transfer"),
         ("ctypes", "library.callback"),
         ("cffi", "library.callback"),
         ("ctypes", "handle.callback"),
