@@ -286,7 +286,7 @@ def test_a_destroyed_handle_makes_none(handle):
         handle.callback(LISTENER, abs)
 
 
-POISON = {"PYTHONMALLOC": "malloc"}  # so that freed Python objects are overwritten too
+POISON = {"PYTHONMALLOC": "debug"}  # so that freed Python objects are overwritten too
 
 # The thread stops before Python has ended: CPython crashes on any callback that comes after that.
 GLOBAL_LOGGER = """
