@@ -38,22 +38,10 @@ def _iterator_role(kind: type) -> Role:
 class Member(weakref.ref[Proxy]):
     """What the destructor knows of a proxy. Calling it gives the proxy, or None."""
 
-    __slots__ = ("close", "family", "last_call", "obj")
+    __slots__ = ("family", "last_call", "obj")
     family: Family
     obj: Any  # held so that its id is not reused; None once it is destroyed
-    close: str | None
-    last_call: Callable[[Any], object] | None  # to make just before `close`
-
-    def destroy(self, obj: Any) -> None:
-        self.obj = None
-        self.family.members.pop(id(obj), None)
-        last_call, self.last_call = self.last_call, None
-        try:
-            if last_call is not None:
-                last_call(obj)
-        finally:
-            if self.close is not None:
-                getattr(obj, self.close)()
+    last_call: Callable[[Any], object] | None  # to make just before the close method
 
 
 class Family:
@@ -75,18 +63,29 @@ class Family:
         name: str | None = None,
         cancel: Callable[[Any], object] | None = None,
     ) -> Proxy:
-        proxy = role.proxy_class()
-        member = Member(proxy)
-        member.family, member.obj, member.close, member.last_call = self, obj, role.close, None
+        def destroy(obj: Any) -> None:
+            last_call = member.last_call
+            member.obj = member.last_call = None
+            self.members.pop(id(obj), None)
+            try:
+                if last_call is not None:
+                    last_call(obj)
+            finally:
+                if close is not None:
+                    getattr(obj, close)()
+
+        proxy_class, close = role
+        member = Member(proxy := proxy_class())
+        member.family, member.obj, member.last_call = self, obj, None
         handle = Handle(
             obj,
-            member.destroy,
+            destroy,
             name=name,
             owner=owner,
             cancel=cancel,
             lock=self._lock,
             destroy_on=self._destroy_on,
-            warn=parent is None and role.close is not None,
+            warn=parent is None and close is not None,
         )
         _set_handle(proxy, handle)
         _set_member(proxy, member)

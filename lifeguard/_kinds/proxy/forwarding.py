@@ -124,10 +124,9 @@ def _forwarder(name: str) -> Callable[..., Any]:
         return getattr(obj, name)(*args, **kwargs)
 
     def forward(self: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs:
-            for argument in (*args, *kwargs.values()) if kwargs else args:
-                if type(argument) not in _DATA and isinstance(argument, Proxy):
-                    return _call_leasing_all(self, call, args, kwargs)
+        for argument in (*args, *kwargs.values()) if kwargs else args:
+            if type(argument) not in _DATA and isinstance(argument, Proxy):
+                return _call_leasing_all(self, call, args, kwargs)
         with self.handle.lease() as obj:
             try:
                 result = getattr(obj, name)(*args, **kwargs)
