@@ -2,7 +2,7 @@
 
 _dropin     InferenceSession and install(), over the stock Python package
 _runtime    Runtime, over the C API
-_backend    what those two share: stopping runs and loads, and giving memory back
+_backend    what those two share: the run and close methods, and how a run stops
 _model      what a model's files tell without a load: size, damage and identity
 """
 

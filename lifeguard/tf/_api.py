@@ -18,12 +18,15 @@ from typing import Any
 import lifeguard
 
 CANCELLED = 1
+INVALID_ARGUMENT = 3
 DEADLINE_EXCEEDED = 4
+OUT_OF_RANGE = 11
+DATA_LOSS = 15
 
 _CODES = {
     CANCELLED: "CANCELLED",
     2: "UNKNOWN",
-    3: "INVALID_ARGUMENT",
+    INVALID_ARGUMENT: "INVALID_ARGUMENT",
     DEADLINE_EXCEEDED: "DEADLINE_EXCEEDED",
     5: "NOT_FOUND",
     6: "ALREADY_EXISTS",
@@ -31,11 +34,11 @@ _CODES = {
     8: "RESOURCE_EXHAUSTED",
     9: "FAILED_PRECONDITION",
     10: "ABORTED",
-    11: "OUT_OF_RANGE",
+    OUT_OF_RANGE: "OUT_OF_RANGE",
     12: "UNIMPLEMENTED",
     13: "INTERNAL",
     14: "UNAVAILABLE",
-    15: "DATA_LOSS",
+    DATA_LOSS: "DATA_LOSS",
     16: "UNAUTHENTICATED",
 }
 
@@ -44,6 +47,7 @@ class TensorFlowError(lifeguard.LifeguardError):
     """A failure that TensorFlow reported. `code` is its TF_Code, and `message` its own text."""
 
     __module__ = "lifeguard.tf"
+    _cause: str | None = None  # the likely one, in our words
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(code, message)
@@ -51,7 +55,8 @@ class TensorFlowError(lifeguard.LifeguardError):
         self.message = message
 
     def __str__(self) -> str:
-        return f"{_CODES.get(self.code, self.code)}: {self.message}"
+        text = f"{_CODES.get(self.code, self.code)}: {self.message}"
+        return text if self._cause is None else f"{self._cause}. {text}"
 
 
 class Output(ctypes.Structure):

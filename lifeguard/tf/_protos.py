@@ -17,7 +17,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "SignatureDef": {"inputs": (1, ["TensorEntry"]), "outputs": (2, ["TensorEntry"])},
     "TensorEntry": {"key": (1, "string"), "value": (2, "TensorInfo")},
     "TensorInfo": {"name": (1, "string")},
-    "RunOptions": {"timeout_in_ms": (2, "int64")},
+    "RunOptions": {"timeout_in_ms": (2, "int64"), "inter_op_thread_pool": (3, "int32")},
     "TensorProto": {
         "dtype": (1, "int32"),
         "tensor_shape": (2, "TensorShapeProto"),
@@ -66,6 +66,10 @@ def _names(entries: Iterable[Any]) -> dict[str, str]:
 
 def run_options(timeout_in_ms: int) -> bytes:
     return bytes(_CLASSES["RunOptions"](timeout_in_ms=timeout_in_ms).SerializeToString())
+
+
+def run_on_this_thread() -> bytes:
+    return bytes(_CLASSES["RunOptions"](inter_op_thread_pool=-1).SerializeToString())
 
 
 def string_tensor(dtype: int, shape: Iterable[int], items: Iterable[bytes]) -> bytes:

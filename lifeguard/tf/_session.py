@@ -4,20 +4,18 @@ Every call has a status of its own, and so has the destructor: one that is share
 between threads, and may be gone by the time that a finalizer uses it.
 """
 
-import contextlib
-import ctypes
 import functools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from ctypes import c_char_p
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import lifeguard
+from lifeguard._loading.errors import empty_frames, stop_error
 
-from . import _graph, _protos
-from ._api import CANCELLED, DEADLINE_EXCEEDED, Api, Buffer, TensorFlowError, held, lend, load
+from . import _damage, _graph, _loader
+from ._api import CANCELLED, DEADLINE_EXCEEDED, Api, TensorFlowError, load
 
 _NEVER = 1e9  # seconds; a later deadline overflows TensorFlow's clock arithmetic
 
@@ -49,67 +47,40 @@ class Session(lifeguard.Closeable):
         """Load a SavedModel folder. Runs use the input and output names of `signature`."""
         folder = _c_string(os.fsencode(path))
         encoded = [_c_string(tag.encode()) for tag in _strings(tags, "tags")]
-        api = load()
         name = f"tf.Session({os.path.basename(os.path.abspath(os.fsdecode(path)))})"
-        with (
-            _loading(api, owner) as (graph_handle, graph, options),
-            held(api.TF_NewBuffer(), api.TF_DeleteBuffer, "TF_Buffer") as meta_graph,
-        ):
-            with api.status.checked() as status:
-                tag_list = (c_char_p * len(encoded))(*encoded)
-                session = api.TF_LoadSessionFromSavedModel(
-                    options, None, folder, tag_list, len(tag_list), graph, meta_graph, status
-                )
-            self = cls._adopt(api, session, graph_handle, graph, name, owner)
-            try:
-                buffer = Buffer.from_address(meta_graph)
-                data = ctypes.string_at(buffer.data, buffer.length)
-                self._inputs, self._outputs = _protos.signature(data, signature)
-            except BaseException:
-                self.close()
-                raise
-        return self
+        read = functools.partial(_loader.saved_model, folder, encoded, signature)
+        return cls._open(name, read, owner)
 
     @classmethod
     def from_graph_def(cls, data: bytes, *, owner: Any = None) -> Self:
         """Load a serialised GraphDef. Runs use tensor names, such as "x:0" or just "x"."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"data must be a serialised GraphDef, not {type(data).__name__}")
-        api = load()
-        with _loading(api, owner) as (graph_handle, graph, options):
-            created = api.TF_NewImportGraphDefOptions()
-            with (
-                held(created, api.TF_DeleteImportGraphDefOptions, "TF_ImportOptions") as defaults,
-                api.status.checked() as status,
-            ):
-                api.TF_GraphImportGraphDef(graph, ctypes.byref(lend(bytes(data))), defaults, status)
-            with api.status.checked() as status:
-                session = api.TF_NewSession(graph, options, status)
-            return cls._adopt(api, session, graph_handle, graph, "tf.Session(GraphDef)", owner)
+        read = functools.partial(_loader.graph_def, bytes(data))
+        try:
+            return cls._open("tf.Session(GraphDef)", read, owner)
+        except BaseException as error:
+            empty_frames(error)
+            del data, read  # the error keeps this frame
+            raise
 
     @classmethod
-    def _adopt(
-        cls,
-        api: Api,
-        session: int,
-        graph_handle: lifeguard.Handle[int],
-        graph: int,
-        name: str,
-        owner: Any,
-    ) -> Self:
+    def _open(cls, name: str, read: _loader.Read, owner: Any) -> Self:
         self = object.__new__(cls)
-        self._handle = lifeguard.Handle(
-            session,
-            api.TF_DeleteSession,
-            name=name,
-            owner=owner,
-            needs=[graph_handle],
-            cancel=functools.partial(_cancel_all, api),
-            status=api.status,
-            destroy_on="off-loop",
-        )
-        self._api, self._graph_pointer, self._endpoints = api, graph, {}
-        self._inputs = self._outputs = None
+        self._api = api = load()
+        with _loader.loading(api, name, read, owner) as (graph_handle, graph):
+            self._graph_pointer, self._endpoints = graph.pointer, {}
+            self._inputs, self._outputs = graph.inputs, graph.outputs
+            self._handle = lifeguard.Handle(
+                graph.claim_session(),
+                api.TF_DeleteSession,
+                name=name,
+                owner=owner,
+                needs=[graph_handle],
+                cancel=functools.partial(_cancel_all, api),
+                status=api.status,
+                destroy_on="off-loop",
+            )
         return self
 
     @property
@@ -151,7 +122,7 @@ class Session(lifeguard.Closeable):
             feed = [(each, each.accept(input_feed[each.name])) for each in inputs]
             left = request.remaining
             if request.cancelled:
-                raise self._stopped(request)
+                raise stop_error(f"the run of {self._handle.name!r}")
             timeout_in_ms = 0 if left is None or left >= _NEVER else math.ceil(left * 1000) or 1
             try:
                 return _graph.run(self._api, session, fetches, feed, timeout_in_ms)
@@ -160,16 +131,9 @@ class Session(lifeguard.Closeable):
                     raise self._late() from error
                 if error.code == CANCELLED and self.closed:
                     raise self._cancelled() from error
+                if self._outputs is not None:
+                    error._cause = _damage.in_run(error)
                 raise
-
-    def _stopped(self, request: lifeguard.Deadline) -> lifeguard.CallCancelledError:
-        try:
-            request.check()
-        except lifeguard.DeadlineError:
-            return self._late()
-        except lifeguard.CallCancelledError:
-            pass
-        return self._cancelled()
 
     def _cancelled(self) -> lifeguard.CallCancelledError:
         return lifeguard.CallCancelledError(f"the run of {self._handle.name!r} was cancelled")
@@ -191,29 +155,6 @@ class Session(lifeguard.Closeable):
         )
         self._endpoints[side, name] = found
         return found
-
-
-@contextlib.contextmanager
-def _loading(api: Api, owner: Any) -> Iterator[tuple[lifeguard.Handle[int], int, int]]:
-    """Give a new graph, as a handle and a pointer, and session options.
-
-    The lease on the graph makes the load a call in flight, for the owner's close and for the exit.
-    Afterwards only the session's need keeps the graph.
-    """
-    graph = api.TF_NewGraph()
-    try:
-        handle = lifeguard.Handle(graph, api.TF_DeleteGraph, name="TF_Graph", owner=owner)
-    except TypeError:  # an owner that is no handle
-        api.TF_DeleteGraph(graph)
-        raise
-    with (
-        handle,
-        handle.lease(),
-        held(
-            api.TF_NewSessionOptions(), api.TF_DeleteSessionOptions, "TF_SessionOptions"
-        ) as options,
-    ):
-        yield handle, graph, options
 
 
 def _cancel_all(api: Api, session: int) -> None:

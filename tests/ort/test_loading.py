@@ -246,7 +246,7 @@ def test_a_load_works_when_no_thread_can_start(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr("lifeguard.ort._backend.load.ThreadPool", refuse)
+    monkeypatch.setattr("lifeguard._loading.load.ThreadPool", refuse)
     with InferenceSession(models.tiny()) as session:
         assert (session.run(None, FEED)[0] == 2 * X).all()
 

@@ -53,14 +53,19 @@ def kept(tmp_path_factory):
     return kept
 
 
-def test_control_malloc_trim_alone_leaves_a_model_from_another_thread(kept):
-    body = """
-        import ctypes, onnxruntime
-        in_thread(lambda: bool(onnxruntime.InferenceSession(folder / "one weight"))).result()
+def test_control_malloc_trim_alone_leaves_what_another_thread_allocated():
+    code = """
+        import ctypes, psutil
+        from tests.waiting import in_thread
+
+        bytearray(30 << 20)
+        start = psutil.Process().memory_info().rss
+        in_thread(lambda: len(bytearray(b"x") * (24 << 20))).result()
         ctypes.CDLL(None).malloc_trim(0)
-        report()
+        print((psutil.Process().memory_info().rss - start) >> 20)
     """
-    assert kept("InferenceSession", body)[0] > 10
+    [kept] = children.run_clean(code, env=dict.fromkeys(children.POISON, ""))
+    assert int(kept) > 20
 
 
 @pytest.mark.parametrize(

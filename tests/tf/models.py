@@ -80,9 +80,25 @@ def saved_model(tf, folder):
     return {name: value.numpy() for name, value in outputs.items()}
 
 
+def keras_and_large_models(tf, folder):
+    model = tf.keras.Sequential([tf.keras.Input((8,)), tf.keras.layers.Dense(3)])
+    tf.saved_model.save(model, str(folder / "keras saved"))
+    model.export(str(folder / "keras exported"), verbose=False)
+
+    large = tf.Module()
+    large.weights = [tf.Variable(np.ones((512, 512), np.float32)) for _ in range(60)]
+
+    @tf.function(input_signature=[tf.TensorSpec([])])
+    def total(x):
+        return {"y": x + sum(each[0, 0] for each in large.weights)}
+
+    tf.saved_model.save(large, str(folder / "large"), {"serving_default": total})
+
+
 if __name__ == "__main__":
     import tensorflow as tf
 
     folder = Path(sys.argv[1])
     (folder / "graph.pb").write_bytes(graph_def(tf))
+    keras_and_large_models(tf, folder)
     (folder / "expected.pickle").write_bytes(pickle.dumps(saved_model(tf, folder / "saved modèl")))

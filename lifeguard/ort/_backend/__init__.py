@@ -1,1 +1,1 @@
-"""What InferenceSession and Runtime share: stopping runs and loads, and giving memory back."""
+"""What InferenceSession and Runtime share: the run and close methods, and how a run stops."""

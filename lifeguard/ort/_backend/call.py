@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from lifeguard import CallCancelledError, DeadlineError, deadline
+from lifeguard._loading.errors import stop_error
 
 Names: TypeAlias = Sequence[str] | None
 Feed: TypeAlias = Mapping[str, Any]
@@ -67,15 +67,3 @@ def unstoppable(argument: str) -> ValueError:
         f"{argument}= cannot be combined with run_options: setting their terminate flag would "
         "stop every run that shares them"
     )
-
-
-def stop_error(subject: str) -> CallCancelledError:
-    """The error for something that was stopped on this thread: by its deadline, or otherwise."""
-    with deadline(None) as request:
-        try:
-            request.check()
-        except DeadlineError:
-            return DeadlineError(f"{subject} passed its deadline")
-        except CallCancelledError:
-            pass
-    return CallCancelledError(f"{subject} was cancelled")

@@ -18,8 +18,8 @@ from onnxruntime import IOBinding, RunOptions
 from onnxruntime.capi._pybind_state import OrtValueVector
 
 from lifeguard import Handle, Lock
+from lifeguard._loading.errors import empty_frames
 
-from .._backend.load import empty_frames
 from .calls import StockCall
 from .engine import StockEngine
 from .reference import Reference

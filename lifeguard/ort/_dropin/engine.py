@@ -16,8 +16,9 @@ from onnxruntime import RunOptions
 from onnxruntime.capi._pybind_state import EPFail
 
 from lifeguard import ClosedError, ForkedError, Handle, Lease, Lock, exiting
+from lifeguard._loading.errors import empty_frames
+from lifeguard._loading.load import Load
 
-from .._backend.load import Load, empty_frames
 from .._backend.runner import Engine, LeasedSession
 from . import descriptions, natives, providers
 from .calls import LeasedStockSession, StockCall

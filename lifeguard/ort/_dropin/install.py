@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lifeguard import Handle
+from lifeguard._loading.heap import Footprint
 
-from .._backend.heap import Footprint
 from . import natives
 from .engine import StockEngine
 from .loading import Stock, stock_init

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 import onnxruntime
 
 from lifeguard import CallCancelledError, ForkedError, exiting
+from lifeguard._loading.errors import empty_frames
+from lifeguard._loading.heap import Footprint
 
-from .._backend.heap import Footprint
-from .._backend.load import empty_frames
 from .._model import damage, identity
 from . import natives, providers
 from .options import DATA_FOLDER, cancel_load, forward_cancellation

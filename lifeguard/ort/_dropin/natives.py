@@ -11,7 +11,8 @@ from typing import Any
 
 from onnxruntime import ExecutionMode
 
-from .._backend.heap import Footprint
+from lifeguard._loading.heap import Footprint
+
 from .providers import accelerators
 
 _footprints: dict[weakref.ref[Any], Footprint | None] = {}

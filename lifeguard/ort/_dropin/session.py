@@ -18,11 +18,12 @@ from typing import Any, Self, get_args
 
 import lifeguard
 from lifeguard import Handle
+from lifeguard._loading.errors import empty_frames, stop_error
 
-from .._backend.call import Call, Feed, Names, Outputs, stop_error
-from .._backend.load import empty_frames, off_the_loop
+from .._backend.call import Call, Feed, Names, Outputs
 from .._backend.runner import Session
 from . import descriptions
+from .aload import off_the_loop
 from .binding import BindingCall, GuardedBinding, spare_binding_calls
 from .calls import NO_FEED, CallbackCall, OrtValuesCall, StockCall, VectorCall, spare_calls
 from .engine import StockEngine

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
+from lifeguard._loading.heap import Footprint
+
 from .._backend.call import Call, Feed, Names
-from .._backend.heap import Footprint
 from .._backend.runner import Engine
 from .._model import damage
 from .._model.size import stored_size

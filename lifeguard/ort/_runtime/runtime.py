@@ -20,8 +20,9 @@ from ctypes import c_void_p
 from typing import Any, SupportsIndex, TypeVar
 
 from lifeguard import BusyError, CallCancelledError, Closeable, Handle, Library, ThreadPool
+from lifeguard._loading.errors import empty_frames
+from lifeguard._loading.load import Load
 
-from .._backend.load import Load, empty_frames
 from .api import Api
 from .engine import NativeEngine
 from .env import Env

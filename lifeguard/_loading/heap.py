@@ -11,6 +11,7 @@ therefore makes a few small blocks in advance, as seeds for the large ones.
 
 import _thread
 import ctypes
+import math
 import mmap
 import sys
 from contextlib import suppress
@@ -18,10 +19,10 @@ from ctypes import c_int, c_size_t, c_void_p
 
 from lifeguard import exiting
 
-_BLOCKS = [8 << 20] * 16 + [1 << 20] * 8  # twice an arena's top, since holes are filled first
+_TOP = 64 << 20  # the most that an arena's top can hold
+_SHARES = [8] * 16 + [64] * 8  # as divisors, the blocks: twice the top, as holes are filled first
 _SEED = 64
-_WORTHWHILE = 4 << 20  # bytes freed, over any number of sessions, before the tops are cleared
-_LEAST = 128 << 10  # about what the smallest session takes
+_WORTHWHILE = 4 << 20  # bytes
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -35,7 +36,11 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 _libc = _glibc()
-_freed = 0  # since the tops were last cleared; a lost update only delays that
+
+# Since the tops were last cleared: the bytes of the sessions that have been freed, and the least
+# memory that was resident before one of them loaded. A lost update only delays the next clearing.
+_freed = 0
+_floor = math.inf
 
 
 class Footprint:
@@ -50,26 +55,27 @@ class Footprint:
         """Note that the load has ended, and give back its temporaries. Call it on that thread."""
         self._size = max(model_size, _resident() - self._before)
         if self._size >= _WORTHWHILE:
-            _trim(_plant())
+            _clear_top(_plant(), 2 * self._size)
 
     def give_back(self, *, wait: bool = True) -> None:
         """Call this once the session has been freed, from any thread."""
-        global _freed
-        seeds, self._seeds = self._seeds, []
-        _freed += max(self._size, _LEAST)
-        if _freed < _WORTHWHILE:
-            _free(seeds)
-        else:
-            _freed = 0
-        if not wait and not exiting():
+        if _libc is None or exiting():
+            return
+        if not wait:
             with suppress(RuntimeError):  # no thread can start
-                _thread.start_new_thread(_trim, (seeds,))  # Thread.start() would wait
+                _thread.start_new_thread(self.give_back, ())  # Thread.start() would wait
                 return
-        _trim(seeds)
+        global _freed, _floor
+        _libc.malloc_trim(0)
+        _freed, _floor = _freed + self._size, min(_floor, self._before)
+        if _freed >= _WORTHWHILE and (left := _resident() - _floor) >= _WORTHWHILE:
+            reach, _freed, _floor = int(left) + 2 * _freed, 0, math.inf
+            _clear_top(self._seeds, reach)
+        _free(self._seeds)
 
 
 def _plant() -> list[int]:
-    return [] if _libc is None else [_libc.realloc(None, _SEED) for _ in _BLOCKS]
+    return [] if _libc is None else [_libc.realloc(None, _SEED) for _ in _SHARES]
 
 
 def _free(blocks: list[int]) -> None:
@@ -77,21 +83,23 @@ def _free(blocks: list[int]) -> None:
         _libc.free(blocks.pop())
 
 
-def _trim(seeds: list[int]) -> None:
-    if _libc is None or exiting():
+def _clear_top(seeds: list[int], reach: int) -> None:
+    """Drop the pages at the top of the seeds' arena. `reach` guesses at the free bytes there."""
+    if _libc is None:
         return
-    grown = []
-    for size in _BLOCKS[: len(seeds)]:
+    blocks = []
+    for share in _SHARES[: len(seeds)]:
+        size = min(reach, _TOP) // share
         seed = seeds.pop()  # before it becomes invalid: an interrupt may leak, but not free twice
         block = _libc.realloc(seed, size)
-        grown.append(block or seed)
+        blocks.append(block or seed)
         if block:
-            start = block + -block % mmap.PAGESIZE
-            _libc.madvise(start, size - mmap.PAGESIZE, mmap.MADV_DONTNEED)
+            start, end = block + -block % mmap.PAGESIZE, block + size
+            _libc.madvise(start, end - end % mmap.PAGESIZE - start, mmap.MADV_DONTNEED)
+    # Freeing a large block that was mapped on its own would raise glibc's thresholds.
+    stubs = [_libc.realloc(block, _SEED) for block in blocks]
     _libc.malloc_trim(0)
-    while grown:
-        # Freeing a large block that was mapped on its own would raise glibc's thresholds.
-        _libc.free(_libc.realloc(grown.pop(), _SEED))
+    _free(stubs)
 
 
 def _resident() -> int:

@@ -1,12 +1,11 @@
 """A load that its caller can walk away from.
 
-ONNX Runtime looks at its cancellation flag only between the steps of a load, and before 1.22 has
+ONNX Runtime looks at its cancellation flag only between the steps of a load, and TensorFlow has
 none. So the load gets a thread of its own, and the caller waits in Python, where Ctrl-C, a deadline
 and a close reach it at once. The load holds a lease until it has really ended.
 """
 
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextvars import Context
@@ -16,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import lifeguard
 from lifeguard import CallCancelledError, Handle, ThreadPool
 
-from .call import stop_error
+from .errors import empty_frames, stop_error
 
 T = TypeVar("T")
 
@@ -129,38 +128,3 @@ def _stop(stopped: set[bool], cancel: Callable[[], None], value: object) -> None
 
 def _wake(ended: Any, future: object) -> None:
     ended.release()
-
-
-def empty_frames(error: BaseException) -> None:
-    """Stop an error that is kept from keeping the model, or the session, through its traceback."""
-    seen = set()
-    cause: BaseException | None = error
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
-        traceback.clear_frames(cause.__traceback__)
-        cause = cause.__cause__
-
-
-async def off_the_loop(make: Callable[[], T]) -> T:
-    """Await a function that loads a session, which is closed if the task has gone by then."""
-    arrived: list[Any] = []
-    handle = Handle(arrived, _close_unclaimed, name="a session being loaded")
-    try:
-        await lifeguard.acall(handle, partial(_arrive, make))
-        session: T = arrived.pop()
-        return session
-    except BaseException as error:
-        empty_frames(error)
-        raise
-    finally:
-        del make
-        handle.close(wait=False)
-
-
-def _arrive(make: Callable[[], Any], arrived: list[Any]) -> None:
-    arrived.append(make())
-
-
-def _close_unclaimed(arrived: list[Any]) -> None:
-    while arrived:
-        arrived.pop()._target().close(wait=False)  # a subclass may have its own close()
