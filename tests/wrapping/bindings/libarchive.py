@@ -25,7 +25,7 @@ class Reader(lifeguard.Closeable):
         self.handle = lifeguard.Handle(
             c.archive_read_new(), c.archive_read_free, name="reader", lock=lifeguard.Lock()
         )
-        self._buffer = ctypes.create_string_buffer(10240)
+        self._buffer, self._chunk = (ctypes.create_string_buffer(10240) for _ in range(2))
         self.handle.keep("buffer", self._buffer)
         try:
             read = self.handle.callback(READ, self._read)
@@ -60,10 +60,10 @@ class Reader(lifeguard.Closeable):
             if self._check(archive, code) == EOF:
                 self._ended = True
                 raise StopIteration
-            name, size = c.archive_entry_pathname(entry), c.archive_entry_size(entry)
-            data = ctypes.create_string_buffer(size)
-            self._check(archive, c.archive_read_data(archive, data, size))
-        return name.decode(), data.raw
+            name, chunk, chunks = c.archive_entry_pathname(entry), self._chunk, []
+            while size := self._check(archive, c.archive_read_data(archive, chunk, len(chunk))):
+                chunks.append(chunk[:size])
+        return name.decode(), b"".join(chunks)
 
 
 class Writer(lifeguard.Closeable):

@@ -15,7 +15,6 @@ for name, (restype, *argtypes) in {
     "entry_new": (c_void_p,),
     "entry_free": (None, c_void_p),
     "entry_pathname": (c_char_p, c_void_p),
-    "entry_size": (c_int64, c_void_p),
     "entry_set_pathname": (None, c_void_p, c_char_p),
     "entry_set_mode": (None, c_void_p, c_int),
     "entry_set_size": (None, c_void_p, c_int64),
@@ -46,7 +45,7 @@ class Reader:
     def __init__(self, file):
         self._file, self._error, self._ended = file, None, False
         self._archive = archive = c.archive_read_new()
-        self._buffer = ctypes.create_string_buffer(10240)
+        self._buffer, self._chunk = (ctypes.create_string_buffer(10240) for _ in range(2))
         self._callback = READ(self._read)
         c.archive_read_support_format_tar(archive)
         self._check(archive, c.archive_read_open(archive, None, None, self._callback, None))
@@ -80,7 +79,7 @@ class Reader:
         if self._check(archive, code) == EOF:
             self._ended = True
             raise StopIteration
-        name, size = c.archive_entry_pathname(entry), c.archive_entry_size(entry)
-        data = ctypes.create_string_buffer(size)
-        self._check(archive, c.archive_read_data(archive, data, size))
-        return name.decode(), data.raw
+        name, chunk, chunks = c.archive_entry_pathname(entry), self._chunk, []
+        while size := self._check(archive, c.archive_read_data(archive, chunk, len(chunk))):
+            chunks.append(chunk[:size])
+        return name.decode(), b"".join(chunks)
