@@ -8,7 +8,7 @@ import sys
 import lifeguard
 
 AREAS = ["core", "calls", "cache", "session", "runtime", "wrapping", "plugin"]
-ON_REQUEST = ["threads"]
+ON_REQUEST = ["serving", "threads"]
 
 
 def main() -> int:
@@ -28,8 +28,10 @@ def main() -> int:
     for area in areas:
         for row in importlib.import_module(f"benchmarks.{area}").measure():
             result = f"{row.value:.2f}" if row.value < 100 else f"{row.value:.0f}"
+            sign = "at least " if row.at_least else ""
             bounds = [
-                "" if bound is None else f"{bound:g}{row.unit}" for bound in (row.must, row.aim)
+                "" if bound is None else f"{sign}{bound:.3g}{row.unit}"
+                for bound in (row.must, row.aim)
             ]
             cells = [row.measure, row.against, result + row.unit, *bounds, row.verdict, row.detail]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Row:
-    """One figure. Lower is better: `must` and `aim` are upper bounds, where there are any."""
+    """One figure. `must` and `aim`, where there are any, are upper bounds, or lower `at_least`."""
 
     measure: str
     against: str
@@ -16,14 +16,18 @@ class Row:
     aim: float | None = None
     unit: str = "x"
     detail: str = ""
+    at_least: bool = False
 
     @property
     def verdict(self) -> str:
         if self.must is None:
             return ""
-        if self.value > self.must:
+        sign = -1 if self.at_least else 1
+        if sign * self.value > sign * self.must:
             return "MISSED"
-        return "met" if self.aim is None or self.value <= self.aim else "met; aim missed"
+        return (
+            "met" if self.aim is None or sign * self.value <= sign * self.aim else "met; aim missed"
+        )
 
 
 def ratio(

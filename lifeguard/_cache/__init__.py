@@ -1,11 +1,14 @@
 """A cache of resources under a budget. Lifetimes go through lifeguard's public names only.
 
-    cache.py     what callers do: hits, waits, evict and close
-    entry.py     one version of a key: its handles, its load and its leases
+    cache.py     the public class: hits, evict and close
+    miss.py      how a caller waits for everything else
+    wait.py      what it tells the keeper
     keeper.py    the one thread that decides what loads and what leaves
+    entry.py     one version of a key: its handles, its load and its leases
+    victims.py   which entries to evict, given which are busy
+    policy.py    which key will be needed last
     deadlock.py  which waits can never end
-    policy.py    which entry will be needed last
-    wait.py      one caller's wait, and who the caller is
+    settings.py  the arguments
     stats.py     what `stats()` returns
 
 There is no lock. A caller may be a finalizer or a signal handler, and may meet Ctrl-C on any line,

@@ -2,33 +2,24 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable, Coroutine, Generator, Hashable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import Context
-from fractions import Fraction
-from functools import partial
-from math import inf
 from time import monotonic
 from typing import Any, Generic, NoReturn, TypeVar
 
-from .._core.log import log
-from .._core.options import check_function, seconds, wrong_type
-from .._core.waiter import AsyncWaiter, Waiter
-from .._errors import ClosedError, DeadlineError
+from .._core.options import seconds
 from .._gate import Lease
-from .._gate.request import current_request
 from .._handle import Closeable, Handle, HandleLike
-from .entry import Entry, Size
-from .keeper import Keeper, Settings, plain
-from .stats import CacheStats, EntryStats
-from .wait import Wait, current_holder
+from .keeper import Keeper
+from .miss import Miss
+from .settings import Settings
+from .stats import CacheStats, collect
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-_PAUSE = 1.0  # seconds after which a waiter looks again, in case Ctrl-C cut off a wake
-_STALL = 10.0  # seconds after which a wait for room explains itself
+_PLAIN = (int, float)
 
 
 class Cache(Closeable, Generic[K, V]):
@@ -51,19 +42,7 @@ class Cache(Closeable, Generic[K, V]):
         name: str | None = None,
         owner: HandleLike | None = None,
     ) -> None:
-        if not callable(load):
-            raise wrong_type("load", "callable", load)
-        check_function("load", load)
-        if size is not None:
-            check_function("size", size)
-        if callable(idle):
-            check_function("idle", idle)
-        self._settings = Settings(
-            load,
-            inf if budget == inf else _exact(budget, "budget"),
-            None if size is None else lambda key: _exact(size(key), f"size({key!r})"),
-            partial(_idle_limit, idle) if callable(idle) else seconds(idle, "idle"),
-        )
+        self._settings = Settings(load, budget, size, idle)
         self._name, self._owner = "Cache" if name is None else name, owner
         self._successors: dict[Keeper, tuple[Keeper, Handle[Any]]] = {}
         self._keeper, self._guard = self._open(owner)
@@ -97,29 +76,29 @@ class Cache(Closeable, Generic[K, V]):
         Raises DeadlineError after `timeout` seconds, and the load goes on. Raises BusyError if the
         caller's own leases leave no room, and ValueError if the key can never fit.
         """
-        if timeout is not None and not (type(timeout) in (int, float) and timeout >= 0):
+        if timeout is not None and not (type(timeout) in _PLAIN and timeout >= 0):
             timeout = seconds(timeout)
-        return self._hit(key) or self._wait(key, seconds(timeout), is_reload=False)
+        return self._hit(key) or self._miss(key, timeout).wait()
 
     def alease(self, key: K, *, timeout: float | None = None) -> AsyncLease[V]:
         """The same for `async with`, waiting without blocking the event loop."""
-        return AsyncLease(self, key, seconds(timeout))
+        return AsyncLease(self, key, None if timeout is None else seconds(timeout))
 
     def reload(self, key: K) -> None:
         """Load a key again, and swap the new version in. Leases finish on the old one.
 
         Both count against the budget meanwhile. If this raises, the old version goes on serving.
         """
-        self._wait(key, inf, is_reload=True)
+        self._miss(key, None, is_reload=True).wait()
 
     async def areload(self, key: K) -> None:
         """Like `reload`, without blocking the event loop."""
-        await self._await(key, inf, is_reload=True)
+        await self._miss(key, None, is_reload=True).await_()
 
     def evict(self, key: K) -> bool:
         """Give the loaded version no new leases, and close it after the last. False if none is."""
         keeper = self._here()
-        _check_open(keeper)
+        keeper.check_open()
         if (entry := keeper.serving.get(key)) is None:
             return False
         try:
@@ -132,20 +111,7 @@ class Cache(Closeable, Generic[K, V]):
 
     def stats(self) -> CacheStats:
         """The totals, and each entry. It never waits, and works after close too."""
-        keeper = self._here()
-        line = [] if keeper.entrances.closed else list(keeper.line.copy())
-        charged = {entry: None for entry in keeper.charged.copy() if not entry.is_destroyed}
-        line = [e for e in line if not (e in charged or e.is_loaded or e.error is not None)]
-        return CacheStats(
-            budget=plain(self._settings.budget),
-            used=plain(sum(entry.size for entry in charged)),
-            hits=int(keeper.hits),
-            misses=int(keeper.misses),
-            loads=int(keeper.loads),
-            evictions=int(keeper.evictions),
-            waiting=len(keeper.waits),
-            entries=[_describe(keeper, entry, entry in charged) for entry in (*charged, *line)],
-        )
+        return collect(self._here())
 
     @property
     def closed(self) -> bool:
@@ -192,68 +158,19 @@ class Cache(Closeable, Generic[K, V]):
         entry = keeper.serving.get(key)
         if entry is None or entry.is_leaving or entry.given.closed:
             return None
-        if (lease := entry.lease()) is not None:
-            keeper.hits.add()
-            keeper.policy.use(entry.usage)
-        return lease
+        lease = None
+        try:
+            if (lease := entry.lease()) is not None:
+                keeper.hits.add()
+                keeper.policy.use(entry.usage)
+            return lease
+        except BaseException:  # Ctrl-C, whose traceback would keep the lease
+            if lease is not None:
+                lease.release()
+            raise
 
-    def _wait(self, key: K, timeout: float, is_reload: bool) -> Any:
-        waiter, leases = Waiter(), list[Lease[V]]()
-        with closing(self._miss(key, timeout, is_reload, waiter, leases)) as pauses:
-            for pause in pauses:
-                waiter.sleep(pause)
-        return leases.pop() if leases else None
-
-    async def _await(self, key: K, timeout: float, is_reload: bool) -> Any:
-        waiter, leases = AsyncWaiter(), list[Lease[V]]()
-        with closing(self._miss(key, timeout, is_reload, waiter, leases)) as pauses:
-            for pause in pauses:
-                await waiter.sleep(pause)
-        return leases.pop() if leases else None
-
-    def _miss(
-        self,
-        key: K,
-        timeout: float,
-        is_reload: bool,
-        waiter: Waiter | AsyncWaiter,
-        leases: list[Lease[V]],
-    ) -> Generator[float, None, None]:
-        """Yield how long to sleep, until there is an answer. A lease is left in `leases`."""
-        hash(key)
-        keeper, due = self._here(), monotonic() + timeout
-        request, wake = current_request.get(), waiter.wake
-        _check_open(keeper)
-        if not is_reload and (lease := _reenter(keeper, key)) is not None:
-            keeper.hits.add()
-            leases.append(lease)
-            return
-        if request is not None:
-            request._raise_if_stopped()
-        if not is_reload:
-            keeper.misses.add()
-        while True:
-            wait = Wait(key, wake, is_reload, isinstance(waiter, AsyncWaiter))
-            try:
-                try:
-                    if request is not None:
-                        request._subscribe(wake)
-                    keeper.ask(wait)
-                    yield from _pauses(keeper, wait, due)
-                    if is_reload:
-                        return
-                    if wait.entry is not None and (lease := wait.entry.lease()) is not None:
-                        leases.append(lease)
-                        return
-                finally:
-                    keeper.withdraw(wait)
-                    if request is not None:
-                        request._unsubscribe(wake)
-            except BaseException:  # again, since Ctrl-C can land inside the `finally`
-                keeper.withdraw(wait)
-                while leases:
-                    leases.pop().release()
-                raise
+    def _miss(self, key: K, timeout: float | None, is_reload: bool = False) -> Miss:
+        return Miss(self._here(), key, seconds(timeout), is_reload)
 
 
 class AsyncLease(Generic[V]):
@@ -261,7 +178,7 @@ class AsyncLease(Generic[V]):
 
     __slots__ = ("_cache", "_key", "_lease", "_timeout")
 
-    def __init__(self, cache: Cache[Any, V], key: Hashable, timeout: float) -> None:
+    def __init__(self, cache: Cache[Any, V], key: Hashable, timeout: float | None) -> None:
         self._cache, self._key, self._timeout = cache, key, timeout
         self._lease: Any = None
 
@@ -269,50 +186,13 @@ class AsyncLease(Generic[V]):
         if self._lease is not None:
             raise RuntimeError("this alease() has been entered; call alease() again for each block")
         cache, key, self._lease = self._cache, self._key, False
-        self._lease = cache._hit(key) or await cache._await(key, self._timeout, is_reload=False)
+        self._lease = cache._hit(key) or await cache._miss(key, self._timeout).await_()
         value: V = self._lease.__enter__()
         return value
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         lease, self._lease = self._lease, False
         lease.__exit__(kind, error, traceback)
-
-
-def _pauses(keeper: Keeper, wait: Wait, due: float) -> Iterator[float]:
-    request, has_logged = current_request.get(), False
-    while not wait.is_answered:
-        _check_open(keeper)
-        if request is not None:
-            request._raise_if_stopped()
-        needs_room = wait.entry is not None and wait.entry in keeper.line and wait.entry.is_sized
-        subject = f"the wait for {'room for' if needs_room else 'the load of'} {wait.label}"
-        if (now := monotonic()) >= due:
-            raise DeadlineError(f"{subject} passed its deadline")
-        if needs_room and now - wait.began >= _STALL and not has_logged:
-            has_logged = True
-            log(f"{subject} has lasted {now - wait.began:.0f} s:{_occupants(keeper)}")
-        yield min(due - now, _PAUSE)
-        if not wait.is_answered:
-            keeper.wake()
-    _check_open(keeper)
-    if wait.error is not None:
-        raise wait.error
-
-
-def _reenter(keeper: Keeper, key: Hashable) -> Lease[Any] | None:
-    """A caller that holds a key may lease it again, though it is leaving to make room."""
-    for entry, (reason,) in keeper.leaving.copy().items():
-        if reason == "room" and (entry.key is key or entry.key == key):
-            for lease, holder in entry.held():
-                if holder == current_holder():
-                    return entry.lease(lease)
-    return None
-
-
-def _check_open(keeper: Keeper) -> None:
-    if keeper.entrances.closed:
-        keeper.entrances.lease().release()  # its refusal ends a daemon thread silently at exit
-        raise ClosedError(f"{keeper.handle.name!r} is closed")
 
 
 @contextmanager
@@ -331,43 +211,6 @@ def _as_closer(keeper: Keeper) -> Iterator[None]:
 def _retire(keeper: Keeper) -> None:
     if not keeper.entrances.closed:
         keeper.entrances.close(cancel=False, wait=False)
-
-
-def _describe(keeper: Keeper, entry: Entry, is_charged: bool) -> EntryStats:
-    is_closing = entry.is_leaving or keeper.entrances.closed
-    state: Any = "closing" if is_closing else "ready" if entry.is_loaded else "loading"
-    since = entry.since
-    return EntryStats(
-        key=entry.key,
-        state=state if is_charged else "waiting",
-        size=plain(entry.size),
-        leases=entry.leases,
-        age=monotonic() - since,
-        idle=entry.idle_time(),
-    )
-
-
-def _occupants(keeper: Keeper) -> str:
-    lines = []
-    for entry in keeper.charged.copy():
-        stats = _describe(keeper, entry, True)
-        is_kept = entry.is_retired and not stats.leases
-        holder = "a share, a view or a call keeps it" if is_kept else f"leases: {stats.leases}"
-        lines.append(f"\n  {entry.label}, of size {stats.size}, is {stats.state}; {holder}")
-    return "".join(lines)
-
-
-def _exact(given: object, subject: str) -> Size:
-    if isinstance(given, bool) or not isinstance(given, numbers.Real):
-        raise wrong_type(subject, "a number", given)
-    if not 0 <= float(given) < inf:
-        raise ValueError(f"{subject} must be zero or more, and finite, not {given!r}")
-    # Through its text, so that ten sizes of 0.1 fit a budget of 1.
-    return int(given) if isinstance(given, numbers.Integral) else Fraction(str(given))
-
-
-def _idle_limit(idle: Callable[[Any], float | None], key: object) -> float:
-    return seconds(idle(key), f"idle({key!r})")
 
 
 def _left(due: float) -> float:

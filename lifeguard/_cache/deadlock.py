@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable
 
 from .._errors import BusyError
-from .entry import Entry, Size
+from .entry import Entry
+from .settings import Size
 from .wait import Wait, stack_of, task_of
 
 
@@ -34,41 +35,44 @@ def fits_beside(entry: Entry, others: set[Entry], budget: Size | float) -> bool:
 def find_deadlock(
     pinned: dict[Wait, set[Entry]], charged: Collection[Entry], budget: Size | float
 ) -> tuple[Wait, BusyError] | None:
-    """A wait that has to fail for the others to go on, and its error."""
-    stuck = list(pinned)
-    while True:
-        in_the_way = set[Entry]().union(*(pinned[wait] for wait in stuck))
-        stalled = {wait.loader for wait in stuck if wait.loader and not wait.loader.is_loaded}
-
-        def is_stalled(entry: Entry, stalled: set[Entry] = stalled) -> bool:
-            return entry in stalled or entry.replaces in stalled
-
-        still = [
-            wait
-            for wait in stuck
-            if (entry := wait.entry) is not None
-            and (
-                is_stalled(entry)
-                or not (entry in charged or fits_beside(entry, in_the_way, budget))
-            )
-        ]
-        if len(still) == len(stuck):
-            break
-        stuck = still
-
-    for wait in reversed(stuck):
-        assert wait.entry is not None
-        if wait.loader in stalled and is_stalled(wait.entry):
+    """A wait that has to fail for the others to go on, and its error. The newest is chosen."""
+    wanted = {wait: wait.entry for wait in reversed(pinned) if wait.entry is not None}
+    for wait, entry in wanted.items():
+        if wait.loader is not None and _waits_for(entry, wait.loader, wanted):
             return wait, BusyError(
                 f"the load of {wait.label} cannot end, as it waits for the load of "
                 f"{wait.loader.label} that is asking for it"
             )
-        if wait.entry not in charged and not fits_beside(wait.entry, pinned[wait], budget):
+        if entry not in charged and not fits_beside(entry, pinned[wait], budget):
             return wait, _no_room(wait, pinned[wait], "the caller itself holds")
-    for wait in reversed(stuck):
+
+    # Strike out each wait that can end though none of the others does, until no more can be.
+    while True:
+        in_the_way = set[Entry]().union(*(pinned[wait] for wait in wanted))
+        stalled = {wait.loader for wait in wanted if wait.loader and not wait.loader.is_loaded}
+        stuck = {
+            wait: entry
+            for wait, entry in wanted.items()
+            if entry in stalled
+            or entry.replaces in stalled
+            or not (entry in charged or fits_beside(entry, in_the_way, budget))
+        }
+        if len(stuck) == len(wanted):
+            break
+        wanted = stuck
+    for wait in sorted(stuck, key=lambda wait: stuck[wait] in charged):
         if pinned[wait]:
-            return wait, _no_room(wait, in_the_way, "callers who are all waiting for room hold")
+            return wait, _no_room(wait, in_the_way, "callers who are all waiting hold")
     return None
+
+
+def _waits_for(entry: Entry, target: Entry, wanted: dict[Wait, Entry]) -> bool:
+    """Whether an entry is `target`, or cannot load until that has."""
+    reached = [entry]
+    for each in reached:
+        asked = [other for wait, other in wanted.items() if wait.loader is each]
+        reached += {e for e in (each.replaces, *asked) if e is not None}.difference(reached)
+    return target in reached and not target.is_loaded
 
 
 def _no_room(wait: Wait, entries: set[Entry], who_holds: str) -> BusyError:

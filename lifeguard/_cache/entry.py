@@ -14,14 +14,13 @@ share, a view or a call keeps any part of them from being destroyed.
 from __future__ import annotations
 
 import traceback
-from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from fractions import Fraction
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any, TypeAlias
+from types import MethodType
+from typing import Any
 from weakref import ref
 
 from .._calls import call
@@ -32,14 +31,21 @@ from .._handle import Handle
 from .._kinds.adopt import adopt
 from .._kinds.slot import Slot
 from .policy import Usage
+from .settings import Size
 from .wait import Wait, current_holder
-
-Size: TypeAlias = int | Fraction  # exact, so that no sum is ever a rounding error short of room
 
 _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up in leaving
 
 
 class Entry:
+    # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
+    __slots__ = (
+        *("_charge", "_contents", "_door", "_entrance", "_is_released", "_last_busy", "_old_door"),
+        *("_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error", "expected_until"),
+        *("given", "idle_limit", "is_leaving", "is_loaded", "is_retired", "is_sized", "key"),
+        *("label", "replaces", "since", "size", "usage", "waits", "_leases", "_forget"),
+    )
+
     # These exist once it has loaded.
     _door: Handle[Any]
     _old_door: Handle[Any]  # the one that was last probed
@@ -67,9 +73,9 @@ class Entry:
         # A lease is a plain Lease, and tells nobody when it ends. Dropping it does, which for a
         # `with` block is the same moment. The callbacks are C, as Python would swallow a Ctrl-C.
         self._leases: dict[ref[Lease[Any]], tuple[Holder, object]] = {}
-        self._last_busy = deque([self.since], maxlen=1)
+        self._last_busy = self.since
         self._forget = self._leases.pop
-        self._stamp = partial(next, map(self._last_busy.append, iter(monotonic, None)))
+        self._stamp = MethodType(next, map(MethodType(_set_last_busy, self), _clock))
 
     # Loading
 
@@ -86,8 +92,8 @@ class Entry:
             if self._charge is not None:
                 self._charge.close(cancel=False, wait=False)
             raise
-        self._last_busy.append(since := monotonic())
-        self.since, self.is_loaded = since, True
+        self._last_busy = self.since = monotonic()
+        self.is_loaded = True
 
     def _fill(
         self, load: Callable[[], object], charge: Handle[Any], entrances: Handle[Any]
@@ -157,7 +163,7 @@ class Entry:
                     lease.value  # noqa: B018
                     found.append((lease, holder))
                 except ClosedError:  # released but not dropped, at some time since the last look
-                    self._last_busy.append(monotonic())
+                    self._last_busy = monotonic()
                     self._leases.pop(weak, None)
         return found
 
@@ -172,9 +178,9 @@ class Entry:
 
     def idle_time(self) -> float:
         if not self.is_loaded or self.held() or self.leases or self.owed:
-            self._last_busy.append(monotonic())
+            self._last_busy = monotonic()
             return 0.0
-        last = self._last_busy[0]
+        last = self._last_busy
         return monotonic() - last
 
     def probe(self) -> None:
@@ -240,6 +246,10 @@ class Entry:
             return self.error is not None
         is_released = self._is_released or self._charge.destroyed
         return is_released and (self._stray is None or self._stray.destroyed)
+
+
+_set_last_busy = vars(Entry)["_last_busy"].__set__
+_clock = iter(monotonic, None)
 
 
 def _handle_of(result: object) -> Handle[Any] | None:

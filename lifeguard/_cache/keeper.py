@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import Context
-from dataclasses import dataclass
 from functools import partial
 from math import inf
 from queue import Empty
@@ -24,27 +23,21 @@ from typing import Any, Literal, TypeAlias
 
 from .._core.background import spawn
 from .._core.log import log
-from .._errors import BusyError
+from .._errors import BusyError, ClosedError
 from .._handle import Handle, HandleLike
 from .._stdlib import SimpleQueue, get_ident
 from .deadlock import find_deadlock, fits_beside, pinned_by
-from .entry import Entry, Size
+from .entry import Entry
 from .policy import Policy
+from .settings import Settings, Size, plain
 from .stats import Count
+from .victims import choose
 from .wait import Wait, working_for
 
 _LOOK = 0.05  # seconds between looks, while callers wait, for what wakes nobody: an owner's close
 _LINGER = 0.2  # seconds for which the thread stays with nothing to do
 
 Reason: TypeAlias = Literal["room", "idle", "evict", "replaced"]
-
-
-@dataclass(frozen=True)
-class Settings:
-    load: Callable[[Any], object]
-    budget: Size | float
-    size: Callable[[Any], Size] | None
-    idle: Callable[[Any], float] | float
 
 
 class Keeper:
@@ -76,6 +69,11 @@ class Keeper:
         self._thread: dict[None, tuple[int]] = {}  # whose turn it is
 
     # For any thread.
+
+    def check_open(self) -> None:
+        if self.entrances.closed:
+            self.entrances.lease().release()  # its refusal ends a daemon thread silently at exit
+            raise ClosedError(f"{self.handle.name!r} is closed")
 
     def ask(self, wait: Wait) -> None:
         if self._thread.get(None) == (get_ident(),):
@@ -195,10 +193,10 @@ class Keeper:
         usage = self.policy.recall(wait.key) if known is None else known.usage
         entry = self._newest[wait.key] = Entry(wait.key, wait.label, usage, self.wake)
         entry.replaces, self.line[entry] = old, None
-        if self.settings.size is None and not callable(self.settings.idle):
-            self._measure(entry)
-        else:
+        if self.settings.has_functions:
             self._start(self._measure, entry)
+        else:
+            self._measure(entry)
         return entry
 
     def _start(self, work: Callable[[Entry], None], entry: Entry) -> None:
@@ -213,9 +211,8 @@ class Keeper:
         _aside(run, f"lifeguard load of {entry.label}")
 
     def _measure(self, entry: Entry) -> None:
-        size, idle = self.settings.size, self.settings.idle
-        entry.idle_limit = idle(entry.key) if callable(idle) else idle
-        entry.size = 1 if size is None else size(entry.key)
+        entry.idle_limit = self.settings.idle(entry.key)
+        entry.size = self.settings.size(entry.key)
         entry.is_sized = True
 
     def _load(self, entry: Entry) -> None:
@@ -378,44 +375,17 @@ class Keeper:
         return is_short
 
     def _evict(self, shortfall: Size | float, spared: set[Entry | None]) -> Size:
-        """Dismiss entries of at least this size in all, or else none. Returns their size.
-
-        Idle entries go first. A busy one is taken once its leases have been seen to end, and new
-        ones to overlap them; so an entry that one long lease holds goes on serving hits.
-        """
+        """Dismiss entries of at least this size in all, or else none. Returns their size."""
         spared.update(entry.replaces for entry in self._loading)
         entries = [e for e in self.serving.values() if e.size and not (e.is_leaving or e in spared)]
-        entries.sort(key=lambda entry: self.policy.distance(entry.usage), reverse=True)
-        victims: list[Entry] = []
-        busy: list[Entry] = []
-        total: Size = 0
-        for entry in entries:
-            if total < shortfall and not entry.owed:
-                if entry.leases:
-                    busy.append(entry)
-                else:
-                    victims.append(entry)
-                    total += entry.size
+        victims, busy = choose(entries, shortfall, self.policy)
         for entry in busy:
-            if total < shortfall and entry.turnover is not None:
-                victims.append(entry)
-                total += entry.size
-        if total < shortfall:
-            for entry in busy:
-                entry.probe()
-            self._probed.update(busy)
-            return 0
-        for entry in reversed(victims):
-            if total - entry.size >= shortfall:  # a larger one made it needless
-                total -= entry.size
-            else:
-                self.dismiss(entry, "room")
-        self._wakes.put(None)
-        return total
-
-
-def plain(size: Size | float) -> float:
-    return size if isinstance(size, int) else float(size)
+            entry.probe()
+            self._probed.add(entry)
+        for entry in victims:
+            self.dismiss(entry, "room")
+            self._wakes.put(None)
+        return sum(entry.size for entry in victims)
 
 
 def _aside(work: Callable[[], object], name: str = "lifeguard cache") -> None:

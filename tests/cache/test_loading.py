@@ -220,6 +220,7 @@ def test_a_load_may_lease_another_key():
         ({"a": "a"}, 5, "cannot end"),
         ({"a": "b", "b": "c", "c": "a"}, 5, "cannot end"),
         ({"a": "b"}, 1, "no room for 'b'"),
+        ({"a": "b", "b": "c"}, 2, "no room for 'c'"),
     ],
 )
 def test_a_load_that_could_only_wait_for_itself_fails(asks, budget, message):

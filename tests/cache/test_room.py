@@ -8,7 +8,7 @@ import time
 import pytest
 
 from lifeguard import BusyError, Cache, DeadlineError, Handle
-from lifeguard._cache import cache as cache_module
+from lifeguard._cache import miss
 from tests.cache.store import states, until_in_line, until_waiting, use
 from tests.waiting import LIMIT, in_thread, until
 
@@ -199,8 +199,8 @@ def test_a_destructor_counts_until_it_returns_and_one_that_fails_frees_the_room(
 
 
 def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
-    monkeypatch.setattr(cache_module, "_STALL", 0)
-    monkeypatch.setattr(cache_module, "_PAUSE", 0.01)
+    monkeypatch.setattr(miss, "_STALL", 0)
+    monkeypatch.setattr(miss, "_PAUSE", 0.01)
     with store.cache(1) as cache:
         held = lease_elsewhere(cache, "a")
         caller = in_thread(use, cache, "b")
