@@ -113,6 +113,18 @@ def test_later_changes_to_the_options_do_not_matter(reloaded):
         assert reloaded(session) == 1
 
 
+@pytest.mark.parametrize("again", [switched, copy.deepcopy])
+def test_weights_in_memory_that_has_been_reused_are_refused(tmp_path, again):
+    weights, options = np.full(25_000, 3, "f"), onnxruntime.SessionOptions()
+    options.add_external_initializers(["w0"], [onnxruntime.OrtValue.ortvalue_from_numpy(weights)])
+    with InferenceSession(write(tmp_path / "model.onnx", 1, external=True), options) as session:
+        with again(session) as twin:
+            assert value(twin) == 3
+        weights[:] = 5
+        with pytest.raises(RuntimeError, match="initializers"), again(session) as twin:
+            value(twin)
+
+
 def test_a_format_after_the_latest_is_refused(tiny_path):
     with InferenceSession(tiny_path) as session:
         data = pickle.dumps(session, protocol=4)

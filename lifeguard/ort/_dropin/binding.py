@@ -127,7 +127,7 @@ class Bound:
         for index, memory in enumerate(_lenders[vector]):
             if memory is not None:
                 outputs[index] = bare(outputs[index], Borrower)
-                outputs[index]._numpy_obj = memory._numpy_obj
+                outputs[index]._numpy_obj = getattr(memory, "_numpy_obj", memory)
         return outputs
 
     def destroy(self) -> None:

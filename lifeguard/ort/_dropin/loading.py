@@ -132,6 +132,8 @@ class Loader:
                 raise self._refusal(f"{path!r} has gone since it was loaded")
             if path in before and not fingerprint.matches(path):
                 raise self._refusal(f"{path!r} has changed since it was loaded")
+        if self._recipe.sample_memory() != self._recipe.memory:
+            raise self._refusal("the external initializers in its options have changed")
         self._check_folder()
         yield
         if identity.stamps(files) != before:

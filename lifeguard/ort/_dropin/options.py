@@ -106,6 +106,15 @@ class Options:
             getattr(options, name)(*args, **kwargs)
         return options
 
+    def external_data(self) -> list[Any]:
+        """The memory that a load copies weights from, and that its owner may then reuse."""
+        return [
+            getattr(item, "_numpy_obj", item)
+            for name, args, _ in self.calls
+            if name in (_ADD_BUFFERS, "add_external_initializers")
+            for item in args[1]
+        ]
+
     def vouch_for(self, copy: Any) -> None:
         """Note the calls behind a copy of these options that ONNX Runtime has made."""
         _notes[copy] = _Notes(self.original is None, self.calls.copy())

@@ -33,6 +33,7 @@ class Recipe:
     keywords: dict[str, Any]
     files: dict[str, Fingerprint] | None = None  # None until the first load
     accelerators: tuple[str, ...] = ()
+    memory: tuple[bytes | None, ...] = ()  # what `sample_memory` gave at the first load
 
     @classmethod
     def note(
@@ -71,7 +72,11 @@ class Recipe:
                 folders.append(os.getcwd())
                 options = options.with_entry(DATA_FOLDER, os.getcwd())
             paths += [os.path.join(folder, each) for folder in folders for each in locations]
-        return dataclasses.replace(self, options=options, files=identity.fingerprints(paths))
+        files = identity.fingerprints(paths)
+        return dataclasses.replace(self, options=options, files=files, memory=self.sample_memory())
+
+    def sample_memory(self) -> tuple[bytes | None, ...]:
+        return tuple(map(identity.sample_memory, self.options.external_data()))
 
     @property
     def size(self) -> int:

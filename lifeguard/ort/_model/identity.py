@@ -11,7 +11,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 _SMALL = 16 << 20  # bytes
 _PIECES, _PIECE = 256, 4096  # the sample of a larger file
@@ -68,6 +68,23 @@ def stamps(paths: Iterable[str]) -> dict[str, Stamp]:
     return found
 
 
+def sample_memory(buffer: Any) -> bytes | None:
+    """The same sample, of weights that are in memory. None if they cannot be read."""
+    try:
+        data = memoryview(buffer).cast("B")
+    except (TypeError, ValueError):
+        return None
+    size = len(data)
+    if size <= _SMALL:
+        return hashlib.sha256(data).digest()
+    pieces = b"".join(data[start : start + _PIECE] for start in _starts(size))
+    return hashlib.sha256(b"%d " % size + pieces).digest()
+
+
+def _starts(size: int) -> list[int]:
+    return [(size - _PIECE) * piece // (_PIECES - 1) for piece in range(_PIECES)]
+
+
 def _stamp(path: str) -> Stamp:
     status = os.stat(path)
     return status.st_size, status.st_ino, status.st_mtime_ns
@@ -78,8 +95,8 @@ def _sample(path: str) -> bytes:
         return _digest(path)
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        for piece in range(_PIECES):
-            file.seek((size - _PIECE) * piece // (_PIECES - 1))
+        for start in _starts(size):
+            file.seek(start)
             digest.update(file.read(_PIECE))
     return digest.digest()
 
