@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -66,12 +65,6 @@ def author_of(frame: FrameType) -> Author:
     if path.startswith(("<string>", "<attrs ")) and frame.f_globals.get("__name__") != "__main__":
         return Author.USER if frame.f_code.co_name == "<module>" else Author.PLUMBING
     return author(path)
-
-
-def is_installed(path: str) -> bool:
-    """Whether a native library came with a package, the environment or the system."""
-    prefixes = (os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
-    return author(path) is Author.PACKAGE or path.startswith((*prefixes, "/usr/", "/lib", "/nix/"))
 
 
 def capture() -> Stack:

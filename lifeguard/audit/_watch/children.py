@@ -65,7 +65,7 @@ class Children(Census[int]):
         )  # multiprocessing's
         return is_process and getattr(value, "pid", None) == thing.key
 
-    def complete(self, thing: Thing) -> None:
+    def examine(self, thing: Thing) -> None:
         with suppress(self._psutil.Error):
             has_ended = self._psutil.Process(thing.key).status() == self._psutil.STATUS_ZOMBIE
             thing.detail = "ended but not reaped" if has_ended else "still running"

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import io
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -18,15 +19,7 @@ from .options import Options
 # Elsewhere, /dev/fd may list only the standard streams.
 _FOLDER = {"linux": "/proc/self/fd", "darwin": "/dev/fd"}.get(sys.platform, "")
 # What a C library opens for itself and keeps: to be woken by, for randomness, or to reach a GPU.
-_KEPT_OPEN = (
-    "pipe",
-    "eventfd",
-    "/dev/urandom",
-    "/dev/random",
-    "/dev/nvidia",
-    "/dev/dri/",
-    "/dev/kfd",
-)
+_KEPT_OPEN = re.compile(r"pipe|eventfd|/dev/(u?random|nvidia|dri/|kfd)")
 _listdir, _fstat = os.listdir, os.fstat  # as they are before a test mocks them
 
 
@@ -67,12 +60,12 @@ class Fds(Census[tuple[object, ...]]):
         try:
             name = fd_names.name_of(fd)
             birth = fd_births.birth_of(fd, fd_births.path_of(fd), since)
-            is_kept = birth is None and name.startswith(_KEPT_OPEN) and not os.get_inheritable(fd)
+            is_kept = birth is None and _KEPT_OPEN.match(name) and not os.get_inheritable(fd)
         except OSError:
             return None
         # Which library it was is not known, and there may be more than one.
         return (
-            Thing(key, name, birth, library=name, passes=2) if is_kept else Thing(key, name, birth)
+            Thing(key, name, None, library=name, passes=2) if is_kept else Thing(key, name, birth)
         )
 
     def begin(self) -> None:
@@ -101,9 +94,9 @@ class Fds(Census[tuple[object, ...]]):
             return database.birth is thing.birth
         return not thing.is_final and fd_names.fd_of(value) == thing.key[0]
 
-    def complete(self, thing: Thing) -> None:
+    def examine(self, thing: Thing) -> None:
         """C code may have opened a file that Python had just had open, under the same number."""
-        if thing.is_final or isinstance(thing.key, Database):
+        if isinstance(thing.key, Database):
             return
         openings = list(fd_births.openings.values())
         if any(each.birth is thing.birth and each.is_file_object for each in openings):

@@ -98,9 +98,6 @@ class Kind(ABC):
     def examine(self, thing: Thing) -> None:
         """Find out about a suspect what would be too slow for every new thing."""
 
-    def complete(self, thing: Thing) -> None:
-        """The same, for a leak that is about to be reported."""
-
     def stands_for(self, value: object, thing: Thing) -> bool:
         """Whether this Python object is the one through which the thing is closed."""
         return False

@@ -13,7 +13,7 @@ import re
 import weakref
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import births, proc
 from .births import Birth
@@ -21,8 +21,10 @@ from .kind import Census, Thing, not_here
 from .options import Options
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) (....) \w+ \S+ ([1-9]\d*) +(.*)$", re.MULTILINE)
-_C_LIBRARYS = re.compile(r"/(lib|share)/(locale|zoneinfo)/|/gconv|/nscd/|/sss/mc/|^/dev/nvidia")
-_SEMAPHORE = "/dev/shm/sem."  # multiprocessing's locks, which have no close
+# What the C library and GPU drivers map for themselves, and multiprocessing's locks.
+_KEPT = re.compile(
+    r"/(lib|share)/(locale|zoneinfo)/|/gconv|/nscd/|/sss/mc/|^/dev/(nvidia|shm/sem\.)"
+)
 _ANONYMOUS = "anonymous"
 
 
@@ -98,17 +100,13 @@ class Maps(Census[Mapping]):
             if is_it and request.birth not in self._explained:
                 self._explained.add(birth := request.birth)
                 break
-        if birth is None and (
-            not key.inode or name.startswith(_SEMAPHORE) or _C_LIBRARYS.search(name)
-        ):
+        if birth is None and (not key.inode or _KEPT.search(name)):
             return None
         return Thing(key, name, birth, f"{key.size:,} bytes")
 
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        if not issubclass(type(value), mmap.mmap):
-            return False
-        assert isinstance(value, mmap.mmap)
-        return not value.closed and _pages(len(value)) == _pages(thing.key.size)
+    def stands_for(self, value: Any, thing: Thing) -> bool:
+        is_open = issubclass(type(value), mmap.mmap) and not value.closed
+        return is_open and _pages(len(value)) == _pages(thing.key.size)
 
 
 @functools.cache

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from ..._core.background import OwnThread
 from ..._stdlib import DummyThread
-from .._stack import is_installed
 from . import births, native_threads
 from .kind import Census, Thing
 from .options import Options
@@ -49,8 +48,7 @@ class Threads(Census[threading.Thread | int]):
     def examine(self, thing: Thing) -> None:
         is_unknown = isinstance(thing.key, int) and not thing.detail
         if is_unknown and (path := native_threads.library_of(thing.key)) is not None:
-            thing.detail = f"in {os.path.basename(path)}"
-            thing.library = path if is_installed(path) else None
+            thing.library, thing.detail = path, f"in {os.path.basename(path)}"
 
     def activity(self, thing: Thing) -> object:
         return native_threads.turns(

@@ -154,6 +154,7 @@ class Watch:
     def trial(
         self, account: Account, let_go: Callable[[], object] = bool, owner: Owner | None = None
     ) -> _verdict.Trial:
+        """Judge an account, inside `judging`. `let_go` drops the caller's own references."""
 
         def in_doubt() -> list[Suspect]:
             self._look(self._kinds)
@@ -186,8 +187,6 @@ class Watch:
 
     def _report(self, leaks: list[Suspect]) -> list[Entry]:
         leaks.sort(key=lambda leak: (self._kinds.index(leak[0]), _order(leak[1])))
-        for kind, thing in leaks:
-            kind.complete(thing)
         self._settle(leaks)
         return [
             Entry(

@@ -104,13 +104,12 @@ def test_a_native_librarys_threads(site):
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-pthread", "-o", site / "pool.so", source], check=True
     )
-    shutil.copy(site / "pool.so", site.parent / "own.so")
     code = """
-installed, own = map(ctypes.CDLL, sys.argv[1:])
-audit(installed.use_pool, installed.use_pool, installed.start_thread, own.start_thread)
+library = ctypes.CDLL(sys.argv[1])
+audit(library.use_pool, library.use_pool, library.start_thread)
 """
-    lines = run_clean(HEAD + code, site / "pool.so", site.parent / "own.so")
-    assert lines == ["clean", "clean", "thread in pool.so", "thread in own.so"]
+    lines = run_clean(HEAD + code, site / "pool.so")
+    assert lines == ["clean", "clean", "thread in pool.so"]
 
 
 def test_first_imports_and_real_libraries(tmp_path):
