@@ -21,7 +21,9 @@ DROPPED = {
         "assert actual == open(filename).read()": 3,
         "input_file = await aiofiles.open(filename)": 1,
         'output_file = await aiofiles.open(str(tmp_filename), mode="w+")': 1,
-        'async with aioopen(str(full_file), mode="rb") as file:': 2,  # detached, so not closed
+        # Detached, and so not closed.
+        'async with aioopen(str(full_file), mode="rb") as file:': 1,
+        'async with aioopen(str(full_file), mode="r") as file:': 1,
     },
     LMDB: {"return asyncio.new_event_loop().run_until_complete(coro)": 27},
 }

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ..._stdlib import get_ident
 from . import births, dropped, fd_births, imports
 from .births import Birth
 
@@ -31,8 +32,8 @@ def install() -> None:
 
 
 def in_memory() -> list[Database]:
-    databases = (_open.get(ref() or in_memory) for ref in _open.keyrefs()) if _open else ()
-    return [database for database in databases if database and not database.has_file]
+    connections = (reference() for reference in _open.keyrefs()) if _open else ()
+    return [each for each in map(behind, connections) if each and not each.has_file]
 
 
 def behind(value: object) -> Database | None:
@@ -60,10 +61,12 @@ def _replace_connect(sqlite3: ModuleType) -> None:
             __tracebackhide__ = True
             fd = fd_births.lowest_free()
             super().__init__(database, *args, **kwargs)
-            opening = fd_births.openings.get(fd)
-            birth = births.note() if opening is None else opening.birth
-            name = f"sqlite:{os.fsdecode(database)}"
-            _open[self] = self._database = Database(name, birth, fd_births.lowest_free() != fd)
+            opening = fd_births.openings.get(fd)  # from `_connecting`, unless another thread's
+            is_its = opening is not None and opening.birth.thread == get_ident()
+            birth = opening.birth if opening and is_its else births.note()
+            name = os.fsdecode(database)
+            has_file = _path(name) not in ("", ":memory:") and "mode=memory" not in name
+            _open[self] = self._database = Database(f"sqlite:{name}", birth, has_file)
 
         def close(self) -> None:
             __tracebackhide__ = True
