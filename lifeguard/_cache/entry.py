@@ -72,7 +72,7 @@ class Entry:
 
         # A lease is a plain Lease, and tells nobody when it ends. Dropping it does, which for a
         # `with` block is the same moment. The callbacks are C, as Python would swallow a Ctrl-C.
-        self._leases: dict[ref[Lease[Any]], tuple[Holder, object]] = {}
+        self._leases: dict[ref[Lease[Any]], tuple[Holder, object] | None] = {}
         self._last_busy = self.since
         self._forget = self._leases.pop
         self._stamp = MethodType(next, map(MethodType(_set_last_busy, self), _clock))
@@ -157,14 +157,14 @@ class Entry:
     def held(self) -> list[tuple[Lease[Any], Holder]]:
         """The leases that have not ended, with who took each."""
         found = []
-        for weak, (holder, _) in self._leases.copy().items():
-            if (lease := weak()) is not None:
+        for weak, record in self._leases.copy().items():
+            if record is not None and (lease := weak()) is not None:
                 try:
                     lease.value  # noqa: B018
-                    found.append((lease, holder))
+                    found.append((lease, record[0]))
                 except ClosedError:  # released but not dropped, at some time since the last look
                     self._last_busy = monotonic()
-                    self._leases.pop(weak, None)
+                    self._leases[weak] = None  # its callback is still to pop it
         return found
 
     @property

@@ -357,20 +357,19 @@ class Keeper:
                 elif not entry.leases:  # kept by a share or a view, perhaps for good
                     pinned.add(entry)
 
+        # A load that is short of room holds up those behind it, or small ones could starve it. But
+        # not if it cannot fit whatever is evicted: it may be waiting for one of their callers.
         is_short = False
         for entry in line:
-            if not entry.waits and (is_short or entry.size > spare):
+            is_next = not (is_short and entry.size) and fits_beside(entry, pinned, budget)
+            if is_next and entry.size > max(0, spare):
+                spare += self._evict(entry.size - spare, {entry.replaces, *pinned})
+            if not entry.waits and (not is_next or entry.size > spare):
                 self._drop(entry, None)
-            elif is_short and entry.size:
-                continue  # or small loads could starve a large one
-            elif entry.size <= free:
-                self._begin_load(entry)
-                free, spare = free - entry.size, spare - entry.size
-            # One that cannot fit yet, whatever is evicted, must not hold up those it waits for.
-            elif fits_beside(entry, pinned, budget):
-                if entry.size > spare:
-                    spare += self._evict(entry.size - spare, {entry.replaces, *pinned})
-                is_short = entry.size > spare
+            elif is_next:
+                if entry.size <= free:
+                    self._begin_load(entry)
+                is_short = is_short or entry.size > spare
                 free, spare = max(0, free - entry.size), spare - entry.size
         return is_short
 

@@ -37,8 +37,6 @@ def test_a_rotation_one_key_too_large_mostly_hits(store):
 def test_a_load_waits_for_a_lease_however_that_ends(store, end):
     with store.cache(1) as cache:
         held = [lease_elsewhere(cache, "a")]
-        with pytest.raises(DeadlineError):
-            cache.lease("c", timeout=0.01)
         caller = in_thread(use, cache, "b")
         until_in_line(cache, "b")
         held[0].value.use()
@@ -52,6 +50,15 @@ def test_a_load_waits_for_a_lease_however_that_ends(store, end):
             gc.collect()
         caller.result(LIMIT)
     assert store.peak == 1
+
+
+def test_a_caller_that_never_waits_gets_its_key_in_the_end(store):
+    with store.cache(1) as cache:
+        use(cache, "a")
+        with pytest.raises(DeadlineError):
+            cache.lease("b", timeout=0)
+        until(lambda: states(cache) == [("b", "ready")])
+        use(cache, "b", timeout=0)
 
 
 def test_an_entry_that_a_long_lease_holds_goes_on_serving_hits(store):
