@@ -1,74 +1,135 @@
-"""An ONNX model behind HTTP, with deadlines, hot swap and a clean stop. See docs/serving.md.
+"""ONNX models behind HTTP, with a memory budget, deadlines, reloads and a clean stop.
 
     MODEL_DIR=models uvicorn examples.service:app
 
-MODEL_DIR holds .onnx files, and a text file `current` with the name of the one to serve.
+MODEL_DIR holds .onnx files. Each is loaded when it is asked for, within MODEL_BUDGET_MB. If a text
+file `current` there names one, that is also kept loaded, for /run. See docs/serving.md.
 """
 
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections import Counter
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import FastAPI, HTTPException, Query, Request
+from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 import lifeguard
-from lifeguard.ort import InferenceSession
+from lifeguard.ort import InferenceSession, model_size
+
+# isort: split
+import onnxruntime  # after lifeguard.ort, which turns its telemetry off
 
 FOLDER = Path(os.environ["MODEL_DIR"])
 CURRENT = FOLDER / "current"
+BUDGET = float(os.environ.get("MODEL_BUDGET_MB", 2048)) * 2**20
+IDLE = float(os.environ.get("MODEL_IDLE_SECONDS", 600))
+
+Feed = dict[str, list[Any]]
+Timeout = Annotated[float, Query(gt=0, le=20)]
 
 log = logging.getLogger("uvicorn.error")
 
 
-async def load(name: str) -> InferenceSession:
-    if name not in [path.name for path in FOLDER.glob("*.onnx")]:
+def model_paths() -> dict[str, Path]:
+    """A name from a client only ever selects from this. It is never made into a path."""
+    return {path.name: path for path in sorted(FOLDER.glob("*.onnx"))}
+
+
+def find(name: str) -> Path:
+    if (path := model_paths().get(name)) is None:
         raise FileNotFoundError(f"there is no model {name!r}")
-    return await asyncio.to_thread(InferenceSession, FOLDER / name)
+    return path
 
 
-class Model:
-    """This worker's model. A request reaches only one worker, so CURRENT tells the others."""
+def known_model(name: str) -> Path:
+    try:
+        return find(name)
+    except FileNotFoundError as error:
+        raise HTTPException(404, str(error)) from error
 
-    def __init__(self, name: str, session: InferenceSession) -> None:
-        self.slot = lifeguard.Slot(session)
-        self.wanted = name
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = False  # it keeps the memory of the largest run, uncounted
+    return options
+
+
+def open_cache() -> lifeguard.Cache[Path, InferenceSession]:
+    return lifeguard.Cache(
+        lambda path: InferenceSession(path, session_options()),
+        budget=BUDGET,
+        size=model_size,
+        idle=IDLE,
+        name="models",
+    )
+
+
+async def load(name: str) -> InferenceSession:
+    return await InferenceSession.aload(find(name))
+
+
+class CurrentModel:
+    """The model of /run. A request reaches only one worker, so CURRENT tells the others."""
+
+    def __init__(self) -> None:
+        self.slot: lifeguard.Slot[InferenceSession] | None = None
+        self.former: InferenceSession | None = None
+        self.wanted: str | None = None
         self.changing = asyncio.Lock()
+
+    def serve(self, session: InferenceSession) -> None:
+        if self.slot is None:
+            self.slot = lifeguard.Slot(session)
+        else:
+            self.former = self.slot.swap(session)  # runs in flight finish on the old version
 
     async def swap(self, name: str) -> None:
         async with self.changing:
             session = await load(name)  # if this fails, the old version goes on serving
             draft = FOLDER / f".current.{os.getpid()}"
-            draft.write_text(name)
+            draft.write_text(name, "utf-8")
             draft.replace(CURRENT)
-            self.slot.swap(session)  # runs in flight finish on the old version
+            self.serve(session)
             self.wanted = name
+
+    async def catch_up(self) -> None:
+        async with self.changing:
+            if CURRENT.exists() and (name := CURRENT.read_text("utf-8-sig").strip()) != self.wanted:
+                self.wanted = name  # first, so that a bad model is tried only once
+                self.serve(await load(name))
 
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(0.5)
-            async with self.changing:
-                try:
-                    if (name := CURRENT.read_text().strip()) != self.wanted:
-                        self.wanted = name  # first, so that a bad model is tried only once
-                        self.slot.swap(await load(name))
-                except Exception as error:
-                    log.error("keeping the old model: %s", error)
+            try:
+                await self.catch_up()
+            except Exception as error:
+                log.error("keeping the old model: %s", error)
 
 
 @asynccontextmanager
-async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Model]]:
-    name = CURRENT.read_text().strip()
-    model = Model(name, await load(name))
-    following = asyncio.create_task(model.follow())
+async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
+    if not FOLDER.is_dir():
+        raise NotADirectoryError(f"MODEL_DIR is {str(FOLDER)!r}, which is not a folder")
+    current = CurrentModel()
+    await current.catch_up()
+    cache = open_cache()
+    following = asyncio.create_task(current.follow())
     try:
-        yield {"model": model}
+        yield {"cache": cache, "model": current}
     finally:
         following.cancel()
         # uvicorn dies by the SIGTERM that stopped it, so atexit will not do this.
+        with suppress(lifeguard.BusyError):  # the report will name what is still busy
+            await cache.aclose(timeout=2)
+            if current.former is not None:  # it may still be being destroyed
+                await current.former.aclose(timeout=2)
         report = await lifeguard.ashutdown()
         log.info("destroyed %s, abandoned %s", report.destroyed, report.abandoned)
 
@@ -76,32 +137,78 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Model]]:
 app = FastAPI(lifespan=lifespan)
 
 
-@app.post("/run")
-async def run(
-    request: Request,
-    feed: dict[str, list[Any]],
-    timeout: Annotated[float, Query(gt=0, le=20)] = 5,
-) -> list[Any]:
-    with request.state.model.slot.lease() as session:
-        running = asyncio.create_task(session.arun(None, feed, timeout=timeout))
-        # FastAPI does not cancel a handler whose client has gone. The body has been read, so the
-        # next message can only be the disconnect.
-        gone = asyncio.ensure_future(request.receive())
-        try:
-            await asyncio.wait([running, gone], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            unfinished = running.cancel()  # stops the native run
+async def answer(request: Request, work: Coroutine[Any, Any, list[Any]]) -> list[Any]:
+    """The outputs of `work`, which is stopped if the client goes."""
+    working = asyncio.create_task(work)
+    # FastAPI does not cancel a handler whose client has gone. The body has been read, so the
+    # next message can only be the disconnect.
+    gone = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        unfinished = working.cancel()  # ends a wait for the cache, or stops the native run
     if unfinished:
         raise HTTPException(499, "the client has gone")
     try:
-        return [output.tolist() for output in running.result()]
+        return working.result()
+    except HTTPException:
+        raise
     except lifeguard.DeadlineError as error:
         raise HTTPException(504, str(error)) from error
     except lifeguard.LifeguardError as error:
         raise HTTPException(503, str(error)) from error
+    except Exception as error:
+        raise HTTPException(500, f"the model cannot be loaded: {error}") from error
+
+
+async def infer(session: Any, feed: Feed, timeout: float | None = None) -> list[Any]:
+    try:
+        return [output.tolist() for output in await session.arun(None, feed, timeout=timeout)]
+    except lifeguard.LifeguardError:
+        raise
     except Exception as error:  # onnxruntime's errors have no base class of their own
         raise HTTPException(422, str(error)) from error
+
+
+@app.get("/models")
+def list_models() -> list[str]:
+    return list(model_paths())
+
+
+@app.post("/models/{name}/run")
+async def run_model(
+    request: Request, path: Annotated[Path, Depends(known_model)], feed: Feed, timeout: Timeout = 5
+) -> list[Any]:
+    async def work() -> list[Any]:
+        with lifeguard.deadline(timeout):  # for the wait for room, the load and the run together
+            async with request.state.cache.alease(path) as session:
+                return await infer(session, feed)
+
+    return await answer(request, work())
+
+
+@app.post("/models/{name}/reload", status_code=204)
+async def reload(request: Request, path: Annotated[Path, Depends(known_model)]) -> None:
+    try:
+        with lifeguard.deadline(20):
+            await request.state.cache.areload(path)
+    except lifeguard.DeadlineError as error:
+        raise HTTPException(504, str(error)) from error
+    except Exception as error:
+        raise HTTPException(500, f"keeping the old model: {error}") from error
+
+
+@app.post("/run")
+async def run_current(request: Request, feed: Feed, timeout: Timeout = 5) -> list[Any]:
+    if (slot := request.state.model.slot) is None:
+        raise HTTPException(404, "there is no current model; choose one with PUT /model/NAME")
+
+    async def work() -> list[Any]:
+        with slot.lease() as session:
+            return await infer(session, feed, timeout)
+
+    return await answer(request, work())
 
 
 @app.put("/model/{name}", status_code=204)
@@ -112,3 +219,31 @@ async def swap(request: Request, name: str) -> None:
         raise HTTPException(404, str(error)) from error
     except Exception as error:
         raise HTTPException(500, f"keeping the old model: {error}") from error
+
+
+class CacheMetrics:
+    def __init__(self, cache: lifeguard.Cache[Path, InferenceSession]) -> None:
+        self.cache = cache
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self.cache.stats()
+        yield GaugeMetricFamily("models_budget_bytes", "The budget", stats.budget)
+        yield GaugeMetricFamily("models_used_bytes", "The part of it in use", stats.used)
+        yield GaugeMetricFamily("models_waiting", "Requests waiting for a model", stats.waiting)
+        for name in "hits", "misses", "loads", "evictions":
+            yield CounterMetricFamily(f"models_{name}", f"Cache {name}", getattr(stats, name))
+        for name, field in ("model_bytes", "size"), ("model_leases", "leases"):
+            totals: Counter[tuple[str, str]] = Counter()  # several versions may be closing at once
+            for entry in stats.entries:
+                totals[entry.key.name, entry.state] += getattr(entry, field)
+            family = GaugeMetricFamily(name, f"Each model's {field}", labels=["model", "state"])
+            for labels, total in totals.items():
+                family.add_metric(labels, total)
+            yield family
+
+
+@app.get("/metrics")
+async def metrics(request: Request) -> Response:
+    registry = CollectorRegistry()
+    registry.register(CacheMetrics(request.state.cache))
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
