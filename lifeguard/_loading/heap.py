@@ -58,15 +58,20 @@ class Footprint:
             _clear_top(_plant(), 2 * self._size)
 
     def give_back(self, *, wait: bool = True) -> None:
-        """Call this once the session has been freed, from any thread."""
+        """Call this once the session has been freed, from any thread.
+
+        Without `wait`, that is left to another thread or, for little memory, to a later call.
+        """
         if _libc is None or exiting():
             return
-        if not wait:
+        global _freed, _floor
+        small = _freed + self._size < _WORTHWHILE
+        if wait:
+            _libc.malloc_trim(0)
+        elif not small or _resident() - self._before >= _WORTHWHILE:
             with suppress(RuntimeError):  # no thread can start
                 _thread.start_new_thread(self.give_back, ())  # Thread.start() would wait
                 return
-        global _freed, _floor
-        _libc.malloc_trim(0)
         _freed, _floor = _freed + self._size, min(_floor, self._before)
         if _freed >= _WORTHWHILE and (left := _resident() - _floor) >= _WORTHWHILE:
             reach, _freed, _floor = int(left) + 2 * _freed, 0, math.inf
