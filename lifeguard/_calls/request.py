@@ -12,7 +12,6 @@ Whichever way those interleave, the lease is refused or cancelled.
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import ref
 
 from .._core.options import seconds as checked_seconds
+from .._core.process import in_forked_child
 from .._errors import CallCancelledError, DeadlineError
 from .._gate.request import current_request
 from .timer import timer
@@ -248,5 +248,4 @@ def _leave_all(innermost: Deadline) -> None:
         timer.forget(each)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+in_forked_child(_after_fork)

@@ -70,6 +70,11 @@ class Call(Deadline):
         if self._outcome[0] is not None and (lease := self._lease) is not None:
             lease.cancel()
 
+    def _cover(self, lease: Any) -> None:
+        """The call's own lease comes first, and needs no cover: `cancel` knows it."""
+        if self._lease is not None or self._target is None:
+            Deadline._cover(self, lease)
+
     def _perform(self, lease: Lease[Any], value: Any) -> Any:
         """Call the function, under the lease. One that returns keeps its result, even if late."""
         self._value = value

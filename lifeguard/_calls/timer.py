@@ -10,7 +10,6 @@ Alarms run users' hooks, so they go to the workers, where a slow one delays no o
 
 import heapq
 import itertools
-import os
 from contextlib import suppress
 from math import inf
 from queue import Empty
@@ -18,6 +17,7 @@ from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
 from .._core.background import spawn
+from .._core.process import in_forked_child
 from .._stdlib import SimpleQueue
 from .workers import workers
 
@@ -133,5 +133,4 @@ class Timer:
 
 timer = Timer()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=timer.reset)
+in_forked_child(timer.reset)

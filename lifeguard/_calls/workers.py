@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from .._core.background import spawn
 from .._core.log import log
+from .._core.process import in_forked_child
 from .._stdlib import SimpleQueue
 
 Task: TypeAlias = Callable[[], object]
@@ -159,5 +160,4 @@ class Workers:
 
 workers = Workers()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=workers.reset)
+in_forked_child(workers.reset)
