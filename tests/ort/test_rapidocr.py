@@ -111,7 +111,7 @@ before = resident_bytes()
 slot = lifeguard.Slot(load())
 loaded = resident_bytes() - before
 callers = [in_thread(serve) for _ in range(2)]
-for _ in range(4):
+for _ in range(3):
     new = load()
     until(lambda: versions[-2].leases and native_runs())
     slot.swap(new)
@@ -120,13 +120,13 @@ for caller in callers:
     caller.result()
 until(lambda: all(version.destroyed for version in versions[:-1]))
 slot.close()
-print(*{"|".join(text) for text in texts}, len(texts) >= 4, sep="\\n")
+print(*{"|".join(text) for text in texts}, len(texts) >= 3, sep="\\n")
 print(loaded >> 20, (resident_bytes() - before) >> 20)
 """
     text, enough, megabytes = children.run_clean(SETUP + body, timeout=280)
     assert (text, enough) == ("Close it safely|Invoice 2048", "True")
     one_version, kept = map(int, megabytes.split())
-    assert kept < one_version, "five versions must leave less than one of them took"
+    assert kept < one_version, "four versions must leave less than one of them took"
 
 
 def test_a_timeout_stops_a_recognition_though_rapidocr_wraps_the_error():

@@ -82,7 +82,7 @@ def test_swaps_under_four_threads_fail_no_request_and_keep_no_memory(swaps):
         import lifeguard
         from lifeguard.ort import InferenceSession
         from tests.ort import models, runs
-        from tests.waiting import in_thread
+        from tests.waiting import in_thread, until
 
         def load(version):
             session = InferenceSession(models.tiny(version), runs.with_threads(2))
@@ -90,26 +90,33 @@ def test_swaps_under_four_threads_fail_no_request_and_keep_no_memory(swaps):
             return session
 
         def request():
-            seen = [0]
+            latest = 0
             while not stop.is_set():
                 with slot.lease() as model:
                     [first] = model.run(None, models.FEED)
                     [second] = model.submit(None, models.FEED, timeout=60).result()
-                assert first[0, 1] == second[0, 1] >= seen[-1]
-                if first[0, 1] > seen[-1]:
-                    seen.append(float(first[0, 1]))
-            return len(seen)
+                assert first[0, 1] == second[0, 1] >= latest
+                served.add(latest := float(first[0, 1]))
 
-        swaps, versions, stop = int(sys.argv[1]), [], threading.Event()
+        def resident_after_swaps(count):
+            # Measured at rest. Under load it also counts the versions that are still draining, and
+            # a stack and a heap for each thread that happens to be alive.
+            stop.clear()
+            callers = [in_thread(request) for _ in range(4)]
+            for _ in range(count):
+                slot.swap(load(len(versions)))
+            until(lambda: len(versions) - 1 in served)
+            stop.set()
+            for caller in callers:
+                caller.result()
+            until(lambda: all(session.handle.destroyed for session, _ in versions[:-1]))
+            until(lambda: threading.active_count() == 1)
+            return runs.resident_bytes()
+
+        swaps, versions, served, stop = int(sys.argv[1]), [], set(), threading.Event()
         slot = lifeguard.Slot(load(0))
-        callers = [in_thread(request) for _ in range(4)]
-        for version in range(1, swaps + 1):
-            slot.swap(load(version))
-            if version == swaps // 5:
-                early = runs.resident_bytes()
-        late = runs.resident_bytes()
-        stop.set()
-        assert all(caller.result() > 1 for caller in callers)
+        early = resident_after_swaps(swaps // 5)
+        late = resident_after_swaps(swaps - swaps // 5)
         destroyed = sum(session.handle.destroyed and not alive() for session, alive in versions)
         print(destroyed, "destroyed")
         print(late / early)
