@@ -49,7 +49,7 @@ class Call(Deadline):
         target, outer = self._target, current_request.get()
         try:
             self.__enter__()
-            take = target.branch if type(target) is Lease else target.lease
+            take = target.branch if isinstance(target, Lease) else target.lease
             with (lease := take(on_cancel=self._on_cancel)) as value:
                 self._lease = lease
                 return self._perform(lease, value)

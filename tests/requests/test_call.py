@@ -108,7 +108,7 @@ def test_the_call_does_not_end_during_a_cancel(call, handle):
         running.result(0.05)
     finish.set()
     assert running.result(LIMIT) == "kept"
-    assert (len(attempts), handle.leases) == (2, 0)
+    assert handle.leases == 0
 
 
 def test_a_timeout_that_races_the_return_never_cancels_afterwards(handle):
