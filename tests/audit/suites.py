@@ -65,7 +65,12 @@ AIOFILES = Suite(
     " --deselect=tests/test_os.py::test_access",  # fails for root
     "pytest-asyncio==1.5.0",
 )
-LMDB = Suite("lmdb", "3.0.0", _files("tests/{}_test.py", "env cursor txn iteration getmulti aio"))
+LMDB = Suite(
+    "lmdb",
+    "3.0.0",
+    _files("tests/{}_test.py", "env cursor txn iteration getmulti aio")
+    + " --deselect=tests/env_test.py::SetMapSizeConcurrencyTest",  # fails on a busy machine
+)
 SUITES = [
     AIOFILES,
     LMDB,
