@@ -1,6 +1,7 @@
 """What it costs to be able to stop a call."""
 
 import asyncio
+import threading
 import time
 import timeit
 import tracemalloc
@@ -80,13 +81,15 @@ def compare_awaits(tasks, keywords, number=200):
 
 def idle_cpu():
     with lifeguard.Handle(1, None) as handle, lifeguard.ThreadPool(1) as pool:
-        pool.submit(time.sleep, 3)
+        pool.submit((measured := threading.Event()).wait)
         for _ in range(10_000):
             lifeguard.submit(handle, abs, timeout=600, executor=pool)
         time.sleep(0.3)
         began = time.process_time()
         time.sleep(1)
-        return time.process_time() - began
+        used = time.process_time() - began
+        measured.set()
+        return used
 
 
 def kept_memory():
