@@ -1,6 +1,5 @@
 """What a call is made on: a handle, a Slot, or a lease that the caller already holds."""
 
-import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
@@ -29,11 +28,7 @@ def hand_off(target: Target, on_cancel: Callable[[], object]) -> Lease[Any]:
 
 def hold(target: Target) -> Lease[Any]:
     """Take a lease that this thread holds, without waiting for a Lock or Limit."""
-    try:
-        return target.branch() if isinstance(target, Lease) else target._hold()
-    except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # Ctrl-C may have left the lease in one
-        raise
+    return target.branch() if isinstance(target, Lease) else target._hold()
 
 
 def resource_of(lease: Lease[Any]) -> Hashable:

@@ -55,7 +55,7 @@ async def _ashutdown(timeout: float) -> ShutdownReport:
     is_mine, waiter, roots = this_task(), AsyncWaiter(), everything()
     nodes = [node for node in mark(roots) if not _is_held_by(is_mine, node)]
     return await _run_aside(
-        waiter, partial(shut_down, roots, is_mine=is_mine), timeout, nodes, True
+        waiter, partial(shut_down, roots, is_mine=is_mine, off_loop=True), timeout, nodes, True
     )
 
 

@@ -18,7 +18,7 @@ from .cancel import Canceller
 from .collector import in_collector
 from .failures import Failure, awaited, is_interrupted, raise_failures, settle_failures
 from .log import log
-from .node import Node
+from .node import Node, owned
 from .process import process
 from .sweep import Obstacle, Sweep, is_busy, mark
 from .waiter import Waiter
@@ -73,7 +73,8 @@ def _finish(
     """See a sweep through, or hand it over. If time ran out, returns what was in the way."""
     if process.halted and _is_too_late(sweep.nodes):
         cancel = wait = False
-    if not wait or in_collector() or is_leased_by(stands_still, sweep.draining):
+    busy = filter(is_busy, owned(sweep.nodes)) if sweep.retiring else sweep.draining
+    if not wait or in_collector() or is_leased_by(stands_still, busy):
         hand_over(sweep, cancel)
         return ""
     awaited[sweep] = sweep.failures

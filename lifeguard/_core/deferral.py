@@ -2,73 +2,94 @@
 
 Each gets a turn in the lock's line, and is run by the thread that hands that turn the lock. That
 thread runs all the others too: with a turn each, they would nest as deep as the line is long.
+
+A destructor that has a place is posted there together with its turn, or on a lock that is never
+free it would wait for ever. Not while that place is stuck in calls, which would stall the lock.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from .._gate import gate
+from .._gate.holder import Holder
+from .._gate.terms import PIN
 from .collector import Resume, as_collector, in_collector
 from .interrupts import always, require_stack
+from .options import Place
+from .process import process
 
 
-class Deferred(NamedTuple):
-    with_lock: Callable[[], object]
-    afterwards: Callable[[], object]  # repeatable, and called even if `with_lock` was not
+class Deferred:
+    """`afterwards` must be repeatable. It is called even if `with_lock` was not."""
+
+    def __init__(
+        self, place: Place | None, with_lock: Callable[[], object], afterwards: Callable[[], object]
+    ) -> None:
+        self.place, self.with_lock, self.afterwards = place, with_lock, afterwards
+        self.pid = process.pid
+        self.taker: dict[None, list[Holder]] = {}  # the first to set it uses or releases the turn
+
+    def belongs_elsewhere(self) -> bool:
+        return not (self.place is None or self.place.is_here() or self.place.is_stuck())
 
 
-def defer(turn: Any, work: Deferred) -> None:
-    turn._lock._deferred[turn] = work
+def defer(lock: Any, work: Deferred) -> None:
+    lock._deferred[turn := gate.admit(None, PIN, lock, None, None, True)] = work
     wake = Resume(_when_granted, turn)
     gate.watch(turn, None, wake)
-    if not turn._in_line and gate.unwatch(turn, None, wake):
+    if turn is not None and not turn._in_line and gate.unwatch(turn, None, wake):
         wake()
 
 
 def rescue(lock: Any) -> None:
-    """A RecursionError can stop the thread that was to use a turn. Whoever waits then does."""
-    for turn in list(lock._deferred):
+    """Use a turn whose thread has been stopped: by a RecursionError, or by the caller itself,
+    if that is a signal handler or a finalizer.
+    """
+    for turn, work in lock._deferred.copy().items():
         if not turn._in_line:
             _when_granted(turn)
+            taker = work.taker.get(None)
+            if taker and taker[0].shares_stack_with(gate.current_holder()) and turn._held:
+                turn.__enter__()
 
 
 def _when_granted(turn: Any) -> None:
-    if turn not in turn._lock._deferred:
+    if (work := turn._lock._deferred.get(turn)) is None or work.taker:
         return
-    # As the collector, so that the sweeps which this wakes go on after the lock is released. Never
-    # behind the collector's other work, which may want the lock.
-    if in_collector():
+    if work.pid != process.pid:  # the parent's turn has no place here
+        turn._lock._deferred.pop(turn, None)
+    elif work.belongs_elsewhere() and work.place.post(partial(_when_granted, turn)):
+        pass
+    elif in_collector():  # not behind the collector's other work, which may want the lock
         _run_all(turn)
-    else:
+    else:  # so that the sweeps which this wakes go on after the lock is released
         as_collector(_run_all, turn)
 
 
 def _run_all(turn: Any) -> None:
+    require_stack()
     deferred: dict[Any, Deferred] = turn._lock._deferred
-    taken: dict[Any, Deferred] = {}
-
-    def take(each: Any) -> bool:
-        """Whoever pops a turn uses or releases it. In one step, so that Ctrl-C cannot lose it."""
-        try:
-            taken.update(zip([each], map(deferred.pop, [each]), strict=True))
-        except KeyError:
-            return False
-        return True
+    line, me = deferred.copy(), [gate.current_holder()]
 
     def run() -> None:
-        if take(turn):
+        if turn in line and line[turn].taker.setdefault(None, me) is me:
             turn.__enter__()
-            for other in list(deferred):
-                if take(other):
+            for other, work in line.items():
+                is_wanted = other is not turn and not work.belongs_elsewhere()
+                if is_wanted and work.taker.setdefault(None, me) is me:
                     other.release()
-            for work in taken.values():
+            for work in taken().values():
                 work.with_lock()
 
+    def taken() -> dict[Any, Deferred]:
+        return {each: work for each, work in line.items() if work.taker.get(None) is me}
+
     def finish() -> None:
-        for each in reversed(taken):
+        for each in reversed(mine := taken()):
             each.release()
-        for work in taken.values():
+            deferred.pop(each, None)
+        for work in mine.values():
             work.afterwards()
 
-    require_stack()
     always(run, finish)

@@ -14,15 +14,26 @@ class Failure(NamedTuple):
     is_heard: bool  # a caller of another close is going to raise it
 
 
+class ErrandsFailures(list[Failure]):
+    """An errand runs on a thread that no user is on, so even an interrupt is for those who wait."""
+
+
 # The sweeps that a caller is waiting for, with the list that each caller will read.
 awaited: dict[Container[Node], list[Failure]] = {}
 
 
 def failed(node: Node, error: BaseException, failures: list[Failure]) -> None:
     """`failures` is that of the sweep which ran the destructor."""
-    others = [(s, theirs) for s, theirs in awaited.copy().items() if theirs is not failures]
-    others = [(sweep, theirs) for sweep, theirs in others if node in sweep]
-    failures.append(Failure(node, error, is_heard=bool(others)))
+    is_errand = isinstance(failures, ErrandsFailures)
+    others = [
+        (sweep, theirs)
+        for sweep, theirs in awaited.copy().items()
+        if theirs is not failures and node in sweep and (is_errand or isinstance(error, Exception))
+    ]
+    if not is_errand:
+        failures.append(Failure(node, error, is_heard=bool(others)))
+    elif not others:
+        _log(node, error)
     for sweep, theirs in others:
         theirs.append(Failure(node, error, is_heard=False))
         if sweep not in awaited:  # it has just stopped waiting
@@ -44,7 +55,11 @@ def log_failures(failures: list[Failure]) -> BaseException | None:
         if not isinstance(error, Exception):
             interrupt = error
         elif not is_heard:
-            log(f"the destructor of {node.name!r} failed", error)
+            _log(node, error)
+
+
+def _log(node: Node, error: BaseException) -> None:
+    log(f"the destructor of {node.name!r} failed", error)
 
 
 def settle_failures(failures: list[Failure]) -> None:

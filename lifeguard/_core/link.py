@@ -115,17 +115,22 @@ def close_dropped(node: Node) -> str | None:
     resource = node.resource if node.is_share else node
     leaked = node.options.warn and resource.destroy is not None and not resource.skip
     failures: list[Failure] = []
+    queue: list[Node] = []
     try:
         if node.trace is not None and node.trace.on_drop(node, leaked):
             leaked = False
-        gate.sweep(queue := gate.mark([node], False), failures)
+        queue = gate.mark([node], node.options.is_whole)
+        if not (node.options.is_whole and any(each.busy for each in queue)):
+            gate.sweep(queue, failures)
         if queue:
             Sweep(queue).park()
     except Reentered:
         gate.postpone(partial(as_collector, close_dropped, node))
         return None
     except BaseException:
-        Sweep(gate.mark([node], False)).park()
+        sweep = Sweep(gate.mark([node], node.options.is_whole))
+        sweep.enqueue(queue)
+        sweep.park()
         raise
     if failures:
         settle_failures(failures)

@@ -5,6 +5,7 @@ The gate keeps the line, and hands each place that comes free to the first in it
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from math import inf
 from time import monotonic
@@ -56,7 +57,7 @@ class Limit(AnyLock):
             raise wrong_type("n", "an int", n)
         if n < 1:
             raise ValueError(f"a Limit must admit 1 or more leases, not {n}")
-        super().__init__(n, False)
+        super().__init__(min(n, sys.maxsize), False)
 
 
 def wait_in_line(lease: Any) -> None:

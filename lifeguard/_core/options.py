@@ -67,6 +67,7 @@ class Options:
     place: Place | None = None
     leak: bool = False  # at_exit
     warn: bool = True
+    is_whole: bool = False  # dropping it closes what it owns, which nobody else could
     on_use: Callable[[], object] | None = None  # called by each holder of a tracked node
 
 

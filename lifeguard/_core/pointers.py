@@ -16,6 +16,9 @@ _POINTERS = (CtypesPointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
 
 def own_value(value: T) -> T:
     """Refuse a null value, and copy a ctypes pointer, whose storage the caller may reuse."""
+    kind = type(value)
+    if type(kind) is type and value is not None and kind.__module__ != "_cffi_backend":
+        return value  # each ctypes class has a metaclass
     if isinstance(value, _POINTERS):
         copy: Any = type(value).from_buffer_copy(value)
         if any(bytes(copy)):

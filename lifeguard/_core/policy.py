@@ -35,22 +35,23 @@ def _lease_for_cleanup(node: Node, lock: object) -> Any:
     """A destructor or hook may lease what its node depends on, and any library."""
     actors = [actor for actor, _ in acting()]
     has_right = actors and (node.is_library or node in above(actors)) and not node.is_invalid
-    if has_right and (pin := gate.admit(node, PIN, lock)) is not None:
-        return _or_release(pin)
+    if has_right and (pin := _admit(node, PIN, lock, None)) is not None:
+        return pin
     raise node.refusal()
 
 
 def lease_without_lock(handle: Any) -> Any:
-    if (lease := gate.admit(handle._node, CALL, None, handle)) is None:
-        return _lease_for_cleanup(handle._node, None)
-    return _or_release(lease)
+    return _admit(handle._node, CALL, None, handle) or _lease_for_cleanup(handle._node, None)
 
 
-def _or_release(lease: Any) -> Any:
+def _admit(node: Node, role: int, lock: object, handle: object) -> Any:
+    lease = None
     try:
-        return admitted(lease, None)
+        lease = gate.admit(node, role, lock, handle)
+        return lease and admitted(lease, None)
     except BaseException:
-        lease.release()
+        if lease is not None:
+            lease.release()
         raise
 
 

@@ -17,9 +17,9 @@ from .collector import in_collector
 from .failures import awaited, is_interrupted, settle_failures
 from .node import Node, above, by_age, owned
 from .options import seconds
-from .sweep import Obstacle, Sweep, mark, sent
+from .sweep import Obstacle, Sweep, mark
 from .waiter import Waiter
-from .waiting import IsMine, Wait, stands_still
+from .waiting import IsMine, Wait, is_leased_by, stands_still
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,18 @@ def everything() -> list[Node]:
     return nodes
 
 
-def shut_down(roots: list[Node], timeout: float, is_mine: IsMine) -> ShutdownReport:
+def shut_down(
+    roots: list[Node], timeout: float, is_mine: IsMine, off_loop: bool = False
+) -> ShutdownReport:
     sweep = None
     try:
         sweep = Sweep(mark(roots))
         left = sweep.nodes[::-1] if in_collector() else sweep_sparing(sweep, timeout, is_mine)
         for node in reversed(left):
             if node.owner is None:
-                hand_over(Sweep(mark([node])), cancel=True)
+                # The caller's own lease finishes the job where it ends, as after `aclose`.
+                is_own = is_leased_by(is_mine, owned([node]))
+                hand_over(Sweep(mark([node])), cancel=True, off_loop=off_loop and not is_own)
     except Reentered:
         gate.postpone(partial(close, roots, True, False, inf))
         return ShutdownReport([], [node.name for node in reversed(roots)], [])
@@ -79,7 +83,6 @@ def sweep_sparing(sweep: Sweep, timeout: float, is_mine: IsMine = stands_still) 
     """Wait for all but the caller, until the timeout. Returns what is left, newest first."""
     spared: set[Node] = set()
     sweep.passed, sweep.spared = [], spared
-    sent.clear()  # an interrupt may have left a node there, which would be waited for in vain
     awaited[sweep] = sweep.failures
     canceller, waiter = Canceller(sweep.draining), Waiter()
     patience = Wait("the shutdown", partial(describe_sweep, sweep))

@@ -18,13 +18,13 @@ from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, INHERITED, PIN, W
 from .background import spawn
 from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
-from .failures import Failure, awaited, log_failures, settle_failures
+from .failures import ErrandsFailures, Failure, awaited, settle_failures
 from .interrupts import require_stack
 from .log import log
 from .node import Node, by_age, owned
 from .options import OFF_LOOP, Place
 from .process import in_forked_child, process
-from .waiting import IsMine, is_leased_by, is_locked_by
+from .waiting import IsMine, is_leased_by, is_locked_by, stands_still
 
 is_busy = attrgetter("busy")
 
@@ -62,6 +62,8 @@ class Sweep:
     off_loop = False  # it is to run no destructor on an event loop's thread
     is_errand = False  # it destroys one node for another sweep, which sees to what that frees
     is_parked = False
+    identity: object = None  # equal for sweeps that have the same work to do
+    posted: Node | None = None
     turn: Any = None  # in the lock of the node at the end of the queue
     spared: Collection[Node] = ()  # to be passed over
     passed: list[Node] | None = None  # if a list, gets each finished node
@@ -113,6 +115,7 @@ class Sweep:
         for node in nodes:
             if not _is_in(self.queue, node):
                 insort(self.queue, node, key=by_age)
+                self.identity = self.identity and object()
 
     def _destroy(self, node: Node) -> Obstacle | None:
         """Destroy a node in its place, and with its lock. None if this sweep is done with it."""
@@ -123,7 +126,7 @@ class Sweep:
         if (place is not None or node.lock is not None) and _runs_users_code(node):
             if place is not None and not place.is_here():
                 self.leave_line()
-                if _send(node, partial(place.post, partial(_run_errand, node, self.off_loop))):
+                if self._post(node, place):
                     return Obstacle(node, node, lambda: node.state != DONE, place)
             if node.lock is not None and (obstacle := self._take_turn(node)) is not None:
                 return obstacle
@@ -144,21 +147,27 @@ class Sweep:
         Sweep([node]).park()  # a close waits for its own leases only
         return None
 
+    def _post(self, node: Node, place: Place) -> bool:
+        """A caller posts an errand of its own: it may have interrupted whoever began to."""
+        post = partial(place.post, partial(_run_errand, node, self.off_loop))
+        if self not in awaited or place.is_stuck():
+            return _send(node, post)
+        if self.posted is not node and not post():
+            return False
+        self.posted = node
+        return True
+
     def _take_turn(self, node: Node) -> Obstacle | None:
         # With nobody waiting, this thread may be anywhere within a call, so it does not re-enter.
-        is_awaited = self in awaited
-        if self.turn is None:
-            self.turn = gate.admit(None, PIN, node.lock, None, None, not is_awaited)
-        turn = self.turn
-        if not turn._in_line:
-            turn.__enter__()
+        is_awaited, lock = self in awaited, node.lock
+        if self.turn is None and (is_awaited or not is_locked_by(stands_still, lock)):
+            self.turn = gate.admit(None, PIN, lock)
+        if (turn := self.turn) is not None and not turn._in_line:
             return None
         if is_awaited:
             return Obstacle(node, turn, lambda: turn._in_line and node.state != DONE)
-        if node in sent:
-            turn.release()
-        _send(node, partial(_defer, turn, node, self.off_loop))
-        self.turn = None
+        self.leave_line()
+        _send(node, partial(_defer, node, self.off_loop))
         return Obstacle(node, node, lambda: node.state != DONE)
 
     def leave_line(self) -> None:
@@ -169,25 +178,29 @@ class Sweep:
     def park(self, is_retry: bool = False) -> None:
         """Go as far as is possible now, and leave the rest to whoever clears the obstacle."""
         require_stack()
-        failures = self.failures
+        failures, watched = self.failures, None
         try:
             self.is_parked = False
             while (obstacle := self.advance()) is not None:
-                log_failures(failures) if self.is_errand else settle_failures(failures)
-                key, wake, self.is_parked = self._key(), Resume(self._wake), True
-                gate.watch(obstacle.node, key, wake)
-                if obstacle.remains() or not gate.unwatch(obstacle.node, key, wake):
+                settle_failures(failures)
+                watched, self.is_parked = (obstacle.node, self._key(), Resume(self._wake)), True
+                gate.watch(*watched)
+                if obstacle.remains() or not gate.unwatch(*watched):
                     return
         except BaseException:
             self.is_parked = False
+            if watched is not None:  # or its key would keep the successor out
+                gate.unwatch(*watched)
             if not is_retry:
                 self.successor().park(is_retry=True)
             raise
-        log_failures(failures) if self.is_errand else settle_failures(failures)
+        settle_failures(failures)
 
     def _key(self) -> object:
         """A close that is retried finds its first sweep under the same key, and adds no second."""
-        return self.retiring, self.off_loop, self.is_errand, *self.queue
+        if self.identity is None:
+            self.identity = frozenset([*self.nodes, *self.queue])
+        return self.retiring, self.off_loop, self.is_errand, self.identity
 
     def _wake(self) -> None:
         if self.is_parked:  # if not, the gate is trying again after an interrupt that `park` met
@@ -243,19 +256,20 @@ def _send(node: Node, send: Callable[[], object]) -> bool:
 def _run_errand(node: Node, off_loop: bool) -> None:
     sent.discard(node)
     sweep = Sweep([node])
-    sweep.is_errand, sweep.off_loop = True, off_loop
+    sweep.is_errand, sweep.off_loop, sweep.failures = True, off_loop, ErrandsFailures()
     sweep.park()
 
 
-def _defer(turn: Any, node: Node, off_loop: bool) -> None:
+def _defer(node: Node, off_loop: bool) -> None:
+    place = _place_of(node, off_loop)
     failures: list[Failure] = []
 
     def destroy_if_here() -> None:
-        if (place := _place_of(node, off_loop)) is None or place.is_here():
+        if place is None or place.is_here():
             gate.destroy(node, failures)
 
     def afterwards() -> None:
         _run_errand(node, off_loop)
         settle_failures(failures)
 
-    defer(turn, Deferred(destroy_if_here, afterwards))
+    defer(node.lock, Deferred(place, destroy_if_here, afterwards))

@@ -51,10 +51,9 @@ def is_leased_by(is_mine: IsMine, nodes: Iterable[Node]) -> bool:
 
 
 def is_locked_by(is_mine: IsMine, lock: Any) -> bool:
-    """Whether no place in a lock can come free while the caller waits."""
+    """Whether a lock is full, and the caller is among those who would have to make room."""
     holders = [] if lock is None else lock._holders()
-    mine = [holder is not None and is_mine(holder) for holder in holders]
-    return any(mine) and (lock._reentrant or (all(mine) and len(mine) >= lock._places))
+    return any(each and is_mine(each) for each in holders) and len(holders) >= lock._places
 
 
 class Wait:

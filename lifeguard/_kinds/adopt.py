@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from .._core.close import close_logging_errors
@@ -53,6 +54,7 @@ def adopt(
         if result is None:
             raise ValueError("the factory returned None; it must return the object to guard")
         handle = Handle(result, close or _nothing, name=name, owner=owner)
+        handle._node.options = replace(handle._node.options, is_whole=True)
         for node in made:
             if node.owner is None and not give_owner(node, handle._node):
                 raise handle._node.refusal("cannot adopt: ")

@@ -30,7 +30,7 @@ class _Version:
     def __init__(self, given: Any) -> None:
         self.given = given
         node = require_node("a slot's version", given)
-        self.view = getattr(type(node.value), "__leased__", None)
+        self.view = _leased if hasattr(type(node.value), "__leased__") else None
         self.successor: dict[None, _Version | None] = {}  # None once the slot is closed
         if node.closed:
             raise node.refusal()
@@ -110,8 +110,8 @@ class Slot(Closeable, Generic[V]):
         while True:
             version = self._open_version()
             old = version.handle._node
-            if node in owned([old]):
-                raise ValueError(f"{node.name!r} is the current version, or is owned by it")
+            if node in owned([old, *list(self._draining)]):
+                raise ValueError(f"{node.name!r} is a version of this slot, or is owned by one")
             self._draining[old] = None  # before it is replaced, so that a close cannot miss it
             replace = partial(version.successor.setdefault, None, successor)
             if always(replace, partial(self._retire, version, successor)) is successor:
@@ -159,6 +159,10 @@ class Slot(Closeable, Generic[V]):
             except ClosedError as error:
                 if not self._was_swapped(version, error):
                     raise
+
+
+def _leased(value: Any, lease: Lease[Any]) -> Any:
+    return value.__leased__(lease)
 
 
 def _share(version: _Version) -> Any:

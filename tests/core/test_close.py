@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from lifeguard import BusyError, ClosedError, DestroyError, Handle, Scope
+from lifeguard._core import failures
 from tests.calls import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -280,3 +281,15 @@ def test_off_loop_destructor_leaves_only_a_running_loop():
     close_one()
     asyncio.run(on_loop())
     assert [ident == threading.get_ident() for ident in threads] == [True, False]
+
+
+def test_one_closers_interrupt_is_not_raised_in_another():
+    def interrupted(_):
+        others.append(in_thread(handle.close))
+        until(lambda: failures.awaited)
+        raise KeyboardInterrupt
+
+    handle, others = Handle(1, interrupted), []
+    with pytest.raises(KeyboardInterrupt):
+        handle.close()
+    assert others[0].exception(LIMIT) is None

@@ -124,3 +124,52 @@ def test_cancel_reaches_what_is_owned_only_if_asked(gone):
         assert [lease.cancelled for lease in leases] == [True, True, False]
         for lease in leases:
             lease.release()
+
+
+def test_a_scope_may_give_up_a_need(gone):
+    with Scope() as scope:
+        with gone("need") as need:
+            scope.need("key", need)
+        scope.need("key", None)
+        assert gone == ["need"]
+
+
+def test_a_need_that_the_new_owner_owns_lasts_until_that_closes(gone):
+    with gone("document") as document:
+        with gone("font", owner=document) as font, gone("text", needs=[font]) as text:
+            text.transfer(to=document)
+        assert gone == []
+    assert gone == ["font", "document"]
+
+
+def test_a_need_may_follow_its_user_to_the_new_owner(gone):
+    with gone("document") as document:
+        font = gone("font")
+        gone("text", needs=[font]).transfer(to=document)
+        font.transfer(to=document)
+    assert (gone, font.destroyed) == (["document"], True)
+
+
+def test_an_object_replaced_after_a_transfer_outlives_calls_on_the_new_owner(gone):
+    with gone("document") as document, gone("text") as text:
+        text.transfer(to=document)
+        text.keep("buffer", old := Thing())
+        alive = weakref.ref(old)
+        del old
+        with Call(document):
+            text.keep("buffer", Thing())
+            assert alive() is not None
+        assert alive() is None
+
+
+def test_what_is_kept_follows_a_chain_of_transfers(gone):
+    seen, buffer = [], Thing()
+    alive = weakref.ref(buffer)
+    with Handle(1, lambda _: seen.extend([alive() is not None, *gone])) as root:
+        with gone("middle") as middle, gone("leaf") as leaf, gone("need") as need:
+            leaf.transfer(to=middle)
+            leaf.keep("buffer", buffer)
+            leaf.need("key", need)
+            middle.transfer(to=root)
+        del buffer
+    assert (seen, gone, alive()) == ([True], ["need"], None)

@@ -157,3 +157,21 @@ def test_multiprocessing_child_closes_after_its_threads(method, imported, tmp_pa
     program.write_text(PROGRAM)
     code = "import os, sys; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
     assert run_clean(code, program, method, imported) == ["thread over", "destroyed"]
+
+
+def test_the_parents_deferred_destructor_gives_the_child_no_lock():
+    code = """
+        def child():
+            stop = call_in_thread(mine := lifeguard.Handle(1, None, lock=lock))
+            make("new", lock=lock).close(wait=False)
+            waiter = threading.Thread(target=lambda: mine.lease().release())
+            waiter.start()
+            time.sleep(0.4)  # for the waiter to look for a turn that nobody is using
+            stop.set()
+            waiter.join()
+        lock = lifeguard.Lock()
+        with lock:
+            make("old", lock=lock).close(wait=False)
+            in_child(child)
+    """
+    assert run_clean(forking(code)) == ["call over", "new", "child status 0", "old"]

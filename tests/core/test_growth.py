@@ -132,3 +132,19 @@ def test_an_audit_that_has_ended_is_not_called():
         print(cost() == before < during)
     """
     assert run_clean(code) == ["True"]
+
+
+def test_a_parked_sweep_costs_the_same_for_each_lease():
+    def peak(count):
+        scope = Scope()
+        leases = [Handle(1, id, owner=scope).lease() for _ in range(count)]
+        scope.close(wait=False)
+        tracemalloc.start()
+        leases.pop().release()
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+            leases.clear()
+
+    assert peak(2000) < 2 * peak(20)

@@ -98,3 +98,16 @@ def test_a_destructor_takes_a_place(gone):
             Handle(1, lambda _: inside.set(), name="b", lock=limit).close(timeout=0.01)
         assert not inside.is_set()
     assert inside.is_set()
+
+
+def test_holders_that_fill_it_do_not_wait_for_each_other_to_close(gone):
+    def close_a_temporary():
+        with handle.lease():
+            both_in.wait(LIMIT)
+            gone("temporary", lock=limit).close()
+
+    limit, both_in = Limit(2), threading.Barrier(2)
+    with gone("a", lock=limit) as handle:
+        for each in [in_thread(close_a_temporary) for _ in range(2)]:
+            each.result(LIMIT)
+    assert gone.count("temporary") == 2

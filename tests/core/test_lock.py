@@ -1,9 +1,10 @@
+import asyncio
 import threading
 import time
 
 import pytest
 
-from lifeguard import BusyError, ClosedError, Handle, Lock, guarded
+from lifeguard import BusyError, ClosedError, Handle, Lock, ThreadPool, guarded
 from tests.calls import Call
 from tests.waiting import LIMIT, in_thread, until
 
@@ -151,3 +152,22 @@ def test_a_destructors_branch_of_a_closed_handle_takes_its_lock(handoff, gone):
     need.close()
     user.close()
     assert gone == [True, "need"]
+
+
+@pytest.mark.parametrize("place", ["pool", "off-loop"])
+def test_a_destructor_with_a_place_gets_a_lock_that_is_never_free(place, gone):
+    async def keep_busy():
+        while not gone:
+            async with busy.alease():
+                await asyncio.sleep(0)
+
+    async def main():
+        users = asyncio.gather(keep_busy(), keep_busy(), keep_busy())
+        await asyncio.sleep(0)
+        gone("a", lock=lock, destroy_on=pool if place == "pool" else place).close(wait=False)
+        await asyncio.wait_for(users, LIMIT)
+
+    lock = Lock()
+    with ThreadPool(1) as pool, Handle(1, None, lock=lock) as busy:
+        asyncio.run(main())
+    assert gone == ["a"]

@@ -69,3 +69,11 @@ def test_a_task_that_outlives_the_factory_keeps_its_handles():
 def test_bad_input(arguments):
     with pytest.raises(TypeError, match=next(iter(arguments))):
         adopt(**{"factory": pytest.fail, **arguments})
+
+
+@pytest.mark.lifeguard(allow=["dropped"])
+def test_dropping_it_closes_what_it_owns():
+    gone = []
+    with pytest.warns(ResourceWarning, match="dropped"):
+        adopt(lambda: [Handle("part", gone.append)], name="dropped")
+    assert gone == ["part"]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lifeguard import ClosedError, Handle, Slot
+from lifeguard import ClosedError, Handle, Slot, adopt
 from tests.calls import Call
 from tests.waiting import LIMIT, in_thread, until
 
@@ -161,3 +161,26 @@ def test_cancelling_a_slots_lease_reaches_its_own_runs_only():
             assert not (other.lease.cancelled or others_run.lease.cancelled)
             for run in runs:
                 run.release()
+
+
+def test_a_thread_that_leases_part_of_a_version_does_not_wait_for_it():
+    slot = Slot(version := Handle(1, None))
+    with Handle(2, None, owner=version).lease(), Call(slot):
+        slot.close(cancel=False, timeout=LIMIT)
+    assert version.destroyed
+
+
+def test_what_is_adopted_into_a_version_is_not_destroyed_on_an_event_loop():
+    def make():
+        parent = Handle(1, None)
+        return parent, Handle(2, lambda _: threads.append(threading.get_ident()), owner=parent)
+
+    async def main():
+        async with Slot(version := Handle(1, None)) as slot:
+            whole = adopt(make, owner=version)
+            slot.swap(Handle(2, None))
+            until(lambda: whole.destroyed)
+
+    threads = []
+    asyncio.run(main())
+    assert threading.get_ident() not in threads
