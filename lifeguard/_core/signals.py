@@ -66,7 +66,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
 def _send_again(number: int) -> None:
     sleep(0.01)
     if process.exiting is None:
-        os.kill(os.getpid(), number)
+        # On Windows, `os.kill` ends the process outright. Elsewhere only it wakes the main thread.
+        signal.raise_signal(number) if sys.platform == "win32" else os.kill(os.getpid(), number)
 
 
 def _hurry_the_unwinding() -> None:

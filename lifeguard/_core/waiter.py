@@ -15,7 +15,9 @@ from typing import Any
 from .._gate.holder import gevent_hub, trio_token
 from .._stdlib import SimpleQueue, running_asyncio_loop
 
-_LONGEST_SLEEP = 3600.0  # a longer timeout overflows on some platforms
+# On Windows, Ctrl-C does not end a wait, and is seen only after it. A longer timeout than the other
+# overflows on some platforms.
+_LONGEST_SLEEP = 0.1 if sys.platform == "win32" else 3600.0
 
 
 class Waiter:
