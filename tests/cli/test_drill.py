@@ -1,8 +1,6 @@
 import importlib.util
 import os
-import pty
 import re
-import resource
 import runpy
 import signal
 import subprocess
@@ -19,7 +17,7 @@ from onnx import TensorProto, helper
 
 from lifeguard import ACCELERATED
 from lifeguard._cli import main
-from lifeguard._cli.drill import feed, report
+from lifeguard._cli.drill import feed, report, system
 from lifeguard._cli.drill.hazards import HAZARDS
 from lifeguard._cli.drill.plan import BUILTIN_MODEL
 from lifeguard._cli.drill.subject import agree
@@ -31,6 +29,7 @@ from tests.waiting import LIMIT, until
 TITLES = {hazard.name: hazard.title for hazard in HAZARDS}
 COMMAND = [sys.executable, "-c", "import lifeguard._cli as c; raise SystemExit(c.main())", "drill"]
 ARMED = '{"armed": true}'
+SEGFAULT = "access violation" if sys.platform == "win32" else "SIGSEGV"
 
 
 @pytest.fixture
@@ -77,6 +76,7 @@ def write(model):
 
 def test_the_built_in_model_with_only_the_ort_extra(drill, in_children, tmp_path):
     in_children("sys.modules.update(dict.fromkeys(['onnx', 'tensorflow', 'google.protobuf']))")
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_CORE)
     resource.setrlimit(resource.RLIMIT_CORE, (limits[1], limits[1]))
     try:
@@ -141,6 +141,24 @@ def test_a_hang_is_counted_and_ended(drill, in_children, hazard, hook):
     )
     result = drill(write(models.tiny()), "--only", hazard, "--trials", 1)
     assert (result.status, cells(result, hazard)[1]) == (1, "1 of 1 hung")
+
+
+@pytest.mark.slow
+def test_the_command_ends_a_hang_where_there_is_no_alarm(drill, in_children):
+    in_children(
+        "import atexit, signal, time\n"
+        "signal.alarm = lambda seconds: None\n"
+        "if role == 'exit.guarded': atexit.register(time.sleep, 100)"
+    )
+    result = drill(write(models.tiny()), "--only", "exit", "--trials", 1)
+    assert (result.status, cells(result, "exit")[1]) == (1, "1 of 1 hung")
+
+
+def test_a_hazard_that_the_platform_lacks_is_left_out_and_named(drill, monkeypatch):
+    monkeypatch.setattr(system, "lacks", lambda hazard: f"there is no {hazard} here")
+    result = drill(write(models.tiny()), "--only", "fork")
+    assert (result.status, cells(result, "fork")) == (0, ["skipped", "skipped"])
+    assert "Skipped: there is no fork here." in result.out
 
 
 @pytest.mark.slow
@@ -219,7 +237,7 @@ def test_a_provider_that_falls_back_to_the_cpu_is_refused(drill, in_children):
 
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing_behind(tmp_path):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     environment = {**os.environ, "TERM": "xterm", "TMPDIR": str(tmp_path)}
     with (
         open(ours, "rb", buffering=0) as terminal,
@@ -404,13 +422,13 @@ def test_outputs_are_compared_within_a_tolerance():
     ("status", "reports", "stderr", "verdict", "detail"),
     [
         (0, ARMED, "a provider's notice", "clean", ""),
-        (-signal.SIGSEGV, ARMED, "", "crashed", "SIGSEGV"),
-        (-signal.SIGALRM, ARMED, "", "hung", "no end within the time limit"),
-        (0, ARMED + '\n{"forked_status": -6}', "", "crashed", "SIGABRT"),
+        (children.SEGFAULT, ARMED, "", "crashed", SEGFAULT),
+        (system.HUNG, ARMED, "", "hung", "no end within the time limit"),
+        (0, f'{ARMED}\n{{"forked_status": {children.SEGFAULT}}}', "", "crashed", SEGFAULT),
         (3, ARMED, "", "failed", "exit status 3"),
         (0, ARMED, "lifeguard: still busy", "failed", "lifeguard: still busy"),
         (0, ARMED, "Traceback (most recent call last):\nError: x", "failed", "Error: x"),
-        (-signal.SIGSEGV, "", "", "not run", "SIGSEGV in set-up"),
+        (children.SEGFAULT, "", "", "not run", f"{SEGFAULT} in set-up"),
         (1, '{"verdict": "failed", "detail": "no model"}', "", "not run", "no model"),
     ],
 )

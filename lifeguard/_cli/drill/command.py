@@ -8,11 +8,11 @@ import sys
 import tempfile
 import time
 
-from . import builds, report
+from . import builds, report, system
 from .hazards import HAZARDS, Hazard
 from .plan import BUILTIN_MODEL, Plan
 from .progress import Progress
-from .trial import play
+from .trial import Outcome, play
 
 _FAILED = 1
 _CANNOT_RUN = 2
@@ -48,8 +48,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_requirements(model: str | None) -> None:
-    if os.name != "posix":
-        raise _CannotRun("it needs fork and signals, which this platform lacks")
     for package in "onnxruntime", "numpy":
         if importlib.util.find_spec(package) is None:
             raise _CannotRun(
@@ -88,6 +86,9 @@ def _drill(plan: Plan, hazards: list[Hazard], trials: int) -> bool:
 
 
 def _try(hazard: Hazard, plan: Plan, trials: int, progress: Progress) -> report.Row:
+    if reason := system.lacks(hazard.name):
+        skipped = Outcome("skipped", reason, {})
+        return report.Row(hazard, [skipped], [skipped])
     row = report.Row(hazard, [], [])
     for index in range(trials):
         # Spread over the first half of a run, as a run's length varies.

@@ -20,7 +20,7 @@ HAZARDS = (
     Hazard(
         "unload",
         "unload with a live thread pool",
-        "dlclose after a run of the built-in model; glibc may keep the library rather than crash",
+        "unloading after a run of the built-in model, which may crash, hang or leave it mapped",
     ),
     Hazard(
         "status",

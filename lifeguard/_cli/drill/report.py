@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import lifeguard
 
+from . import system
 from .hazards import Hazard
 from .plan import BUILTIN_MODEL, Plan, dim_flags
 from .trial import Outcome
@@ -51,6 +52,7 @@ def heading(plan: Plan, baseline: dict[str, Any], trials: int) -> str:
     model = "built-in" if plan.model == BUILTIN_MODEL else plan.model
     model += f" (loads in {_duration(plan.load_seconds)}, runs in {_duration(plan.run_seconds)})"
     gate = "C gate" if lifeguard.ACCELERATED else "pure Python gate"
+    poisoned = ", with freed memory poisoned" if system.POISON else ""
     fields = [
         ("model", model),
         *(("" if index else "inputs", each) for index, each in enumerate(baseline["inputs"])),
@@ -58,7 +60,7 @@ def heading(plan: Plan, baseline: dict[str, Any], trials: int) -> str:
         ("outputs", "" if baseline["repeatable"] else "vary from run to run, so not compared"),
         ("runtime", f"onnxruntime {baseline['version']}, {plan.provider}"),
         ("guard", f"lifeguard's {gate}, on Python {platform.python_version()}"),
-        ("trials", f"{trials} a side, each in its own process, with freed memory poisoned"),
+        ("trials", f"{trials} a side, each in its own process{poisoned}"),
     ]
     return _columns([field for field in fields if field[1]])
 

@@ -1,20 +1,19 @@
 """What a scenario has to work with, in the child.
 
 A scenario sets itself up, calls `arm()`, and provokes its hazard. It reports on stdout, one JSON
-object a line. A hang ends in SIGALRM, which works where no Python code runs any more, and does not
-depend on the command being alive.
+object a line.
 """
 
 import json
 import math
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
+from . import system
 from .plan import Plan
 
 if TYPE_CHECKING:
@@ -37,7 +36,8 @@ class Stage:
 
     def allow(self, seconds: float) -> None:
         """Count it as a hang if the process is still here after `seconds`; 0 for no limit."""
-        signal.alarm(math.ceil(seconds))
+        self.report(deadline=time.monotonic() + seconds if seconds else math.inf)
+        system.set_alarm(math.ceil(seconds))
 
     def end(self, verdict: "Verdict", detail: str) -> NoReturn:
         self.report(verdict=verdict, detail=" ".join(detail.split()))

@@ -3,31 +3,32 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
-import signal
 import subprocess
 import sys
-import tempfile
+import time
 from collections.abc import Iterator
-from typing import IO, Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
+from . import system
 from .plan import Plan
 
 _ENVIRONMENT = {
-    # Freed memory is overwritten at once, so that a use after free cannot pass by luck.
-    "MALLOC_PERTURB_": "165",
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
+    **system.POISON,
     "OPENBLAS_NUM_THREADS": "1",  # numpy's own pool has no part in this
     "ORT_DISABLE_TELEMETRY": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
+_MARGIN = 5  # seconds past its deadline, for a child's own alarm to come first
 
 Verdict = Literal["clean", "crashed", "hung", "leaked", "corrupted", "failed", "not run", "skipped"]
 
 
 class Outcome(NamedTuple):
     verdict: Verdict
-    detail: str  # the signal of a crash, else one line of explanation
+    detail: str  # the kind of a crash, else one line of explanation
     facts: dict[str, Any]  # all that the child reported
 
 
@@ -36,25 +37,26 @@ def play(plan: Plan, *roles: str) -> list[Outcome]:
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(_child(plan, role)) for role in roles]
         return [
-            judge(process.wait(), _read(reports), _read(noise))
+            judge(_wait(process, reports), _read(reports), _read(noise))
             for process, reports, noise in children
         ]
 
 
 @contextlib.contextmanager
-def _child(plan: Plan, role: str) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes], IO[bytes]]]:
+def _child(plan: Plan, role: str) -> Iterator[tuple[subprocess.Popen[bytes], Path, Path]]:
+    reports, noise = Path(plan.folder, f"{role}.out"), Path(plan.folder, f"{role}.err")
     arguments = [f"{__package__}.child", role, json.dumps(dataclasses.asdict(plan))]
     # With -P and our own path, the child imports this lifeguard whatever its folder holds.
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     with (
-        tempfile.TemporaryFile() as reports,
-        tempfile.TemporaryFile() as noise,
+        reports.open("wb") as stdout,
+        noise.open("wb") as stderr,
         subprocess.Popen(
             [sys.executable, "-P", "-W", "ignore", "-m", *arguments],
             env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": path},
             stdin=subprocess.DEVNULL,
-            stdout=reports,
-            stderr=noise,
+            stdout=stdout,
+            stderr=stderr,
         ) as process,
     ):
         try:
@@ -63,29 +65,43 @@ def _child(plan: Plan, role: str) -> Iterator[tuple[subprocess.Popen[bytes], IO[
             process.kill()
 
 
-def _read(file: IO[bytes]) -> str:
-    file.seek(0)
-    return file.read().decode(errors="replace")
+def _wait(process: subprocess.Popen[bytes], reports: Path) -> int:
+    while True:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return process.wait(0.5)
+        if time.monotonic() > _facts(_read(reports)).get("deadline", math.inf) + _MARGIN:
+            process.kill()
+            return system.HUNG
 
 
-def judge(status: int, reports: str, stderr: str) -> Outcome:
-    """A child that never reached its hazard is "not run", however it ended."""
+def _read(path: Path) -> str:
+    return path.read_text("utf-8", errors="replace")
+
+
+def _facts(reports: str) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for line in reports.splitlines():
         with contextlib.suppress(ValueError, TypeError):  # printed by a site customization
             facts.update(json.loads(line))
+    return facts
+
+
+def judge(status: int, reports: str, stderr: str) -> Outcome:
+    """A child that never reached its hazard is "not run", however it ended."""
+    facts = _facts(reports)
     status = status or facts.get("forked_status", 0)
     verdict, detail = _ending(status, facts, stderr.strip().splitlines())
     if verdict != "skipped" and not facts.get("armed"):
-        return Outcome("not run", f"{detail} in set-up" if status < 0 else detail, facts)
+        is_fatal = verdict in ("crashed", "hung")
+        return Outcome("not run", f"{detail} in set-up" if is_fatal else detail, facts)
     return Outcome(verdict, detail, facts)
 
 
 def _ending(status: int, facts: dict[str, Any], stderr: list[str]) -> tuple[Verdict, str]:
-    if status == -signal.SIGALRM:
+    if status == system.HUNG:
         return "hung", "no end within the time limit"
-    if status < 0:
-        return "crashed", {each.value: each.name for each in signal.Signals}.get(-status, "signal")
+    if crash := system.crash(status):
+        return "crashed", crash
     if "verdict" in facts:
         return facts["verdict"], facts["detail"]
     # Providers print what they like, but neither lifeguard nor a thread should have complained.

@@ -3,14 +3,13 @@
 This is about the library and not the model, so it always uses the built-in one, on the CPU.
 """
 
-import _ctypes
-import os
-import sys
 from pathlib import Path
 
+from lifeguard._kinds.loader.mappings import unload
 from lifeguard.ort import Runtime
 from lifeguard.ort._runtime.api import bundled_library
 
+from .. import system
 from ..bare import BareRuntime, BareSession
 from ..feed import make_up
 from ..plan import BUILTIN_MODEL
@@ -26,7 +25,7 @@ def unguarded(stage: Stage) -> None:
     session.run(make_up(session.inputs, {})[0])
     session.release()
     stage.arm()
-    _ctypes.dlclose(runtime.library._handle)
+    unload(runtime.library._handle)
     _check(stage, library, threads)
 
 
@@ -41,27 +40,17 @@ def guarded(stage: Stage) -> None:
 
 
 def _prepare(stage: Stage) -> tuple[Path, set[str]]:
-    if sys.platform != "linux":
-        stage.end("skipped", "needs Linux")
     try:
         library = bundled_library().resolve()
     except FileNotFoundError:
         stage.end("skipped", "this onnxruntime has no shared library")
-    if _is_mapped(library):
+    if system.is_mapped(library):
         stage.end("skipped", "this onnxruntime keeps its shared library loaded")
-    return library, _threads()
+    return library, system.threads()
 
 
 def _check(stage: Stage, library: Path, threads: set[str]) -> None:
-    if _is_mapped(library):
+    if system.is_mapped(library):
         stage.end("leaked", "the library is still mapped")
-    if _threads() - threads:
+    if system.threads() - threads:
         stage.end("leaked", "its threads are still running")
-
-
-def _is_mapped(library: Path) -> bool:
-    return bytes(library) in Path("/proc/self/maps").read_bytes()
-
-
-def _threads() -> set[str]:
-    return set(os.listdir("/proc/self/task"))
