@@ -3,6 +3,8 @@ import signal
 
 import pytest
 
+from tests import platforms
+
 # Without this, importing onnxruntime starts a thread that contacts an outside host.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -18,3 +20,9 @@ def pytester(pytester, monkeypatch):
     for name in ("CI", "BUILD_NUMBER"):
         monkeypatch.delenv(name, raising=False)
     return pytester
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := platforms.reason_to_skip(item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=reason))

@@ -5,6 +5,7 @@ import pytest
 import lifeguard
 from tests.children import run
 from tests.core.scripts import script
+from tests.platforms import killed_by
 
 BODY = """
     {before}
@@ -12,7 +13,7 @@ BODY = """
     call_in_thread(a, daemon=False)
     try:
         with a.lease():
-            os.kill(os.getpid(), signal.{name})
+            signal.raise_signal(signal.{name})
             time.sleep(60)
     finally:
         print("unwound")
@@ -29,11 +30,11 @@ def outcome(before, name="SIGTERM"):
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_unwinds_shuts_down_and_dies_by_the_signal(name):
     install = f"lifeguard.close_on_signals(signal.{name}); " * 2
-    assert outcome(install, name) == (-getattr(signal, name), ORDERLY)
+    assert outcome(install, name) == (killed_by(getattr(signal, name)), ORDERLY)
 
 
 def test_control_sigterm_skips_every_destructor():
-    assert outcome("pass") == (-signal.SIGTERM, [])
+    assert outcome("pass") == (killed_by(15), [])
 
 
 @pytest.mark.parametrize(("action", "status"), [("None", 143), ("sys.exit(7)", 7)])
@@ -51,7 +52,7 @@ def test_signal_in_a_dropped_handles_destructor_is_not_lost():
             time.sleep(0.01)
     """
     result = run(script(code))
-    assert (result.returncode, result.stdout, result.stderr) == (-15, "a\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "")
 
 
 def test_unwinding_that_waits_for_a_call_is_helped_along():
@@ -66,7 +67,11 @@ def test_unwinding_that_waits_for_a_call_is_helped_along():
                 time.sleep(0.01)
     """
     result = run(script(code))
-    assert (result.returncode, result.stdout, result.stderr) == (-15, "call over\na\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (
+        killed_by(15),
+        "call over\na\n",
+        "",
+    )
 
 
 def test_signal_while_joining_threads():
@@ -80,10 +85,14 @@ def test_signal_while_joining_threads():
         threading.Thread(target=kill).start()
     """
     result = run(script(code))
-    assert (result.returncode, result.stdout, result.stderr) == (-15, "call over\na\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (
+        killed_by(15),
+        "call over\na\n",
+        "",
+    )
 
 
-@pytest.mark.parametrize(("bad", "error"), [("TERM", TypeError), (signal.SIGKILL, ValueError)])
+@pytest.mark.parametrize(("bad", "error"), [("TERM", TypeError), (9, ValueError)])  # SIGKILL
 def test_bad_signal_installs_nothing(bad, error):
     before = signal.getsignal(signal.SIGTERM)
     with pytest.raises(error):

@@ -1,6 +1,5 @@
 import ctypes
 import gc
-import signal
 import threading
 import weakref
 from ctypes import c_int, c_void_p
@@ -9,7 +8,7 @@ import cffi
 import pytest
 
 from lifeguard import ClosedError, Handle, Library, ThreadPool, adopt
-from tests.children import run, run_clean
+from tests.children import SEGFAULT, run, run_clean
 from tests.waiting import LIMIT, until
 
 
@@ -188,8 +187,9 @@ def test_implied_need_keeps_the_library(path):
 
 def test_unload_is_clean_over_200_cycles(path):
     code = """
-        import os, sys, threading, lifeguard
+        import psutil, sys, threading, lifeguard
         from ctypes import c_void_p
+        before = psutil.Process().num_threads()
         for _ in range(200):
             with lifeguard.Library(sys.argv[1], unload=True) as library:
                 free = library.function("pool_free", None, [c_void_p])
@@ -201,23 +201,24 @@ def test_unload_is_clean_over_200_cycles(path):
                 thread.start()
                 thread.join()
             assert not library.mapped
-        print(len(os.listdir("/proc/self/task")))
+        print(psutil.Process().num_threads() <= before)
     """
-    assert run_clean(code, path) == ["1"]
+    assert run_clean(code, path) == ["True"]
 
 
 @pytest.mark.parametrize("hazard", ["pool_new()", "visit()"])
 def test_control_unloading_under_threads_crashes(path, hazard):
     code = f"""
-        import _ctypes, ctypes, sys, threading, time
+        import ctypes, sys, threading, time
+        from lifeguard._kinds.loader.mappings import unload
         library, unloaded, called = ctypes.CDLL(sys.argv[1]), threading.Event(), threading.Event()
         threading.Thread(target=lambda: (library.{hazard}, called.set(), unloaded.wait())).start()
         called.wait()
-        _ctypes.dlclose(library._handle)
+        unload(library._handle)
         unloaded.set()
         time.sleep(10)
     """
-    assert run(code, path).returncode == -signal.SIGSEGV
+    assert run(code, path).returncode == SEGFAULT
 
 
 def test_without_proc_or_fork_it_imports_and_never_unloads(path):

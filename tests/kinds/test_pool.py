@@ -1,8 +1,8 @@
 import concurrent.futures
 import ctypes
-import os
 import threading
 
+import psutil
 import pytest
 
 from lifeguard import ClosedError, DestroyError, Handle, Lock, Scope, ThreadPool
@@ -72,11 +72,10 @@ def test_workers_are_gone_with_their_tls_destructors(path):
     library = ctypes.CDLL(path)
     for cycle in range(1, 11):
         with ThreadPool(1) as pool:
-            native_id = pool.submit(lambda: (library.visit(), threading.get_native_id())).result()[
-                1
-            ]
+            pool.submit(library.visit).result(LIMIT)
+            native_id = pool.submit(threading.get_native_id).result(LIMIT)
         assert library.threads_left() == cycle
-        assert not os.path.exists(f"/proc/self/task/{native_id}")
+        assert native_id not in [thread.id for thread in psutil.Process().threads()]
 
 
 def test_task_may_close_its_own_pool():

@@ -1,11 +1,10 @@
 """Exiting with work in flight, in child processes on a poisoned heap."""
 
-import signal
-
 import pytest
 
 from tests import children
 from tests.ort.runs import UNWINDS_DAEMONS
+from tests.platforms import killed_by
 
 SETUP = """
 import asyncio, os, signal, sys, threading, time
@@ -93,10 +92,11 @@ def test_sigterm_stops_an_interruptible_run(slow_path):
     body = """
         lifeguard.close_on_signals(signal.SIGTERM)
         witness = lifeguard.Handle(1, lambda _: print("destroyed", flush=True))
-        daemon(lambda: (until_running(), os.kill(os.getpid(), signal.SIGTERM)))
+        from tests.platforms import send_signal
+        daemon(lambda: (until_running(), send_signal(signal.SIGTERM)))
         InferenceSession(sys.argv[1], with_threads(2), owner=witness).run(
             None, forever, interruptible=True
         )
     """
     result = children.run(script(body), slow_path)
-    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGTERM, "destroyed\n", "")
+    assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "destroyed\n", "")

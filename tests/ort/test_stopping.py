@@ -202,14 +202,15 @@ def test_a_finished_future_lets_go_of_its_inputs(tiny):
 def test_ctrl_c_stops_an_interruptible_run():
     lines = children.run_clean(
         """
-        import os, signal
+        import signal
         from lifeguard.ort import InferenceSession
         from tests.ort import models, runs
+        from tests.platforms import send_signal
         from tests.waiting import in_thread
 
         def press():
             runs.until_running()
-            os.kill(os.getpid(), signal.SIGINT)
+            send_signal(signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         session = InferenceSession(models.slow(), runs.with_threads(2))

@@ -118,7 +118,8 @@ def test_the_exit_stops_running_and_queued_calls():
 def test_ctrl_c_stops_an_interruptible_call():
     lines = run(
         """
-        in_thread(lambda: (engine.until_working(), os.kill(os.getpid(), signal.SIGINT)))
+        from tests.platforms import send_signal
+        in_thread(lambda: (engine.until_working(), send_signal(signal.SIGINT)))
         try:
             work(handle, interruptible=True)
         except KeyboardInterrupt:

@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import os
-import resource
 import socket
 import sqlite3
 import tempfile
@@ -188,6 +187,7 @@ def test_a_wrapped_function_does_not_become_a_method():
 
 
 def test_running_out_of_descriptors_breaks_no_import(later):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     later(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
     with no_leaks(watch=["fds"]):
