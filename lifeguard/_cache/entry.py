@@ -40,11 +40,11 @@ _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up i
 class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
-        *("_charge", "_contents", "_door", "_entrance", "_is_released", "_last_busy", "_old_door"),
-        *("_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error", "expected_until"),
-        *("given", "idle_limit", "is_leaving", "is_loaded", "is_retired", "is_sized", "key"),
-        *("label", "replaces", "since", "size", "usage", "waits", "_leases", "_forget"),
-    )
+        "_charge", "_contents", "_door", "_entrance", "_forget", "_is_released", "_last_busy",
+        "_leases", "_old_door", "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error",
+        "expected_until", "given", "has_opened", "idle_limit", "is_leaving", "is_loaded",
+        "is_retired", "is_sized", "key", "label", "replaces", "since", "size", "usage", "waits",
+    )  # fmt: skip
 
     # These exist once it has loaded.
     _door: Handle[Any]
@@ -60,7 +60,12 @@ class Entry:
         self.waits: dict[Wait, None] = {}
         self.error: BaseException | None = None
         self.replaces: Entry | None = None
-        self.is_sized = self.is_loaded = self.is_leaving = self.is_retired = False
+        # Its stages, in order. None of them is ever unset.
+        self.is_sized = False
+        self.is_loaded = False
+        self.has_opened = False  # to hits
+        self.is_leaving = False
+        self.is_retired = False  # its entrance has been closed
         self.since = monotonic()
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
 

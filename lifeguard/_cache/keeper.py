@@ -227,6 +227,7 @@ class Keeper:
             del self._newest[entry.key]
         entry.replaces = old = self.serving.get(entry.key)
         self.serving[entry.key] = entry
+        entry.has_opened = True
         if old is not None:
             self.dismiss(old, "replaced")
         for wait in entry.owed:

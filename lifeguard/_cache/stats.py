@@ -84,7 +84,7 @@ def describe_occupants(keeper: Keeper) -> str:
 def _state_of(entry: Entry, keeper: Keeper) -> State:
     if entry.is_leaving or keeper.entrances.closed:
         return "closing"
-    return "ready" if entry.is_loaded else "loading"
+    return "ready" if entry.has_opened else "loading"
 
 
 def _stats_of(entry: Entry, state: State) -> EntryStats:

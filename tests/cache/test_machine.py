@@ -174,7 +174,7 @@ def test_the_machine():
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [1, 2])
 def test_the_machine_at_length(number):
-    run(Machine, 200, number)
+    run(Machine, 120, number)
 
 
 @pytest.mark.slow

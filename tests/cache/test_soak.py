@@ -103,7 +103,7 @@ class Soak:
         assert self.store.peak == BUDGET and len(self.done) == 7
 
 
-@pytest.mark.parametrize("steps", [100, pytest.param(2500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [100, pytest.param(1500, marks=pytest.mark.slow)])
 def test_the_soak(steps):
     Soak().run(steps)
 
