@@ -162,7 +162,9 @@ class Cache(Closeable, Generic[K, V]):
         try:
             if (lease := entry.lease()) is not None:
                 keeper.hits.add()
-                keeper.policy.use(entry.usage)
+                if (usage := entry.usage) is not keeper.last_use:
+                    keeper.last_use = usage
+                    keeper.uses.append(usage)
             return lease
         except BaseException:  # Ctrl-C, whose traceback would keep the lease
             if lease is not None:

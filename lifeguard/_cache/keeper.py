@@ -28,13 +28,14 @@ from .._handle import Handle, HandleLike
 from .._stdlib import SimpleQueue, get_ident
 from .deadlock import find_deadlock, fits_beside, pinned_by
 from .entry import Entry
-from .policy import Policy
+from .policy import Policy, Usage
 from .settings import Settings, Size, plain
 from .stats import Count
 from .victims import choose
 from .wait import Wait, working_for
 
 _LOOK = 0.05  # seconds between looks, while callers wait, for what wakes nobody: an owner's close
+_MOST_USES = 4096  # kept between two misses; older ones would have faded anyway
 _LINGER = 0.2  # seconds for which the thread stays with nothing to do
 
 Reason: TypeAlias = Literal["room", "idle", "evict", "replaced"]
@@ -47,7 +48,10 @@ class Keeper:
         self.entrances = Handle(self, Keeper._finish, name=name, owner=self.handle, warn=False)
         self.is_drained = False
         self.closers: set[object] = set()  # who will close `handle`, to hear of destructors' errors
-        self.policy = Policy()
+        # A hit only notes its key, unless that is a repeat. The policy is told before it decides.
+        self.uses: deque[Usage] = deque(maxlen=_MOST_USES)
+        self.last_use: Usage | None = None
+        self._policy = Policy()
         self.hits, self.misses, self.loads, self.evictions = Count(), Count(), Count(), Count()
 
         # Callers read these. They change only the waits, `_arrivals` and `leaving`.
@@ -154,6 +158,7 @@ class Keeper:
             self._finish_load(entry)
         while self._arrivals:
             wait = self._arrivals.popleft()
+            self._note_hits()
             try:
                 self._assign(wait)
             except Exception as error:  # from the key's own __hash__ or __eq__
@@ -163,6 +168,10 @@ class Keeper:
         self._see_off()
         self._serve_line()
         self._answer_reloads()
+
+    def _note_hits(self) -> None:
+        for _ in range(len(self.uses)):
+            self._policy.use(self.uses.popleft())
 
     def _assign(self, wait: Wait) -> None:
         current, entry = self._current(wait.key), self._newest.get(wait.key)
@@ -178,7 +187,8 @@ class Keeper:
         if wait.is_over:  # and `withdraw` may have come too early to find it there
             entry.waits.pop(wait, None)
         if not wait.is_reload:
-            self.policy.use(entry.usage)
+            self.last_use = None
+            self._policy.use(entry.usage)
         if entry is current:
             wait.answer()
 
@@ -190,7 +200,7 @@ class Keeper:
 
     def _enqueue(self, wait: Wait, old: Entry | None) -> Entry:
         known = old or self.serving.get(wait.key)
-        usage = self.policy.recall(wait.key) if known is None else known.usage
+        usage = self._policy.recall(wait.key) if known is None else known.usage
         entry = self._newest[wait.key] = Entry(wait.key, wait.label, usage, self.wake)
         entry.replaces, self.line[entry] = old, None
         if self.settings.has_functions:
@@ -254,7 +264,7 @@ class Keeper:
             if entry.replaces is not None and entry.replaces in self._loading:
                 self._newest[entry.key] = entry.replaces
             elif entry.key not in self.serving:
-                self.policy.remember(entry.key, entry.usage, len(self.serving))
+                self._policy.remember(entry.key, entry.usage, len(self.serving))
         for wait in (waits := entry.waits.copy()):
             wait.answer(error)
         if error is not None and not waits and not self.entrances.closed:
@@ -279,7 +289,7 @@ class Keeper:
             if self.serving.get(entry.key) is entry:
                 del self.serving[entry.key]
                 if entry.key not in self._newest:
-                    self.policy.remember(entry.key, entry.usage, len(self.serving))
+                    self._policy.remember(entry.key, entry.usage, len(self.serving))
             if entry.is_destroyed:
                 del self.leaving[entry]
                 self._retiring.discard(entry)
@@ -378,7 +388,8 @@ class Keeper:
         """Dismiss entries of at least this size in all, or else none. Returns their size."""
         spared.update(entry.replaces for entry in self._loading)
         entries = [e for e in self.serving.values() if e.size and not (e.is_leaving or e in spared)]
-        victims, busy = choose(entries, shortfall, self.policy)
+        self._note_hits()
+        victims, busy = choose(entries, shortfall, self._policy)
         for entry in busy:
             entry.probe()
             self._probed.add(entry)

@@ -13,7 +13,7 @@ would evict different keys, that is a trial, lost by the one whose key is used f
 the memory of uses longer, losing makes it shorter, and while LRU is ahead the policy follows it.
 
 Time is counted in changes of key, so neither the rate of requests nor a burst on one key matters.
-Nothing here knows of threads. Two calls of `use` that overlap can at worst blur an estimate.
+Nothing here knows of threads.
 """
 
 from collections import OrderedDict
@@ -54,7 +54,7 @@ class Policy:
         if last == self._now:
             return
         usage.last = self._now = now = self._now + 1
-        gap = abs(now - last)
+        gap = now - last
         usage.count = usage.count * exp(-gap / self._memory) + 1
         if usage.gap:
             error = gap - usage.gap
