@@ -122,7 +122,7 @@ def filled(entries):
     return cache
 
 
-def compare_sizes(few, number=3000):
+def compare_sizes(few, number=20_000):
     def timer(cache, entries):
         keys = random.Random(0).choices(range(entries), k=number)
         scope = {"cache": cache, "keys": keys}
@@ -130,7 +130,7 @@ def compare_sizes(few, number=3000):
         return lambda: hits.timeit(1) / number
 
     with filled(10 * few) as large, filled(few) as small:
-        return ratio(timer(large, 10 * few), timer(small, few), 101)
+        return ratio(timer(large, 10 * few), timer(small, few))
 
 
 def miss_time(entries, number=200):

@@ -5,6 +5,7 @@
     wait.py      what it tells the keeper
     keeper.py    the one thread that decides what loads and what leaves
     entry.py     one version of a key: its handles, its load and its leases
+    ledger.py    who holds each lease
     victims.py   which entries to evict, given which are busy
     policy.py    which key will be needed last
     deadlock.py  which waits can never end

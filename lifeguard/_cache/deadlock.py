@@ -5,19 +5,22 @@ from collections.abc import Collection, Hashable, Iterable
 
 from .._errors import BusyError
 from .entry import Entry
+from .ledger import Ledger
 from .settings import Size
 from .wait import Wait, stack_of, task_of
 
 
-def pinned_by(waits: Iterable[Wait], charged: Collection[Entry]) -> dict[Wait, set[Entry]]:
+def pinned_by(
+    waits: Iterable[Wait], charged: Collection[Entry], ledger: Ledger
+) -> dict[Wait, set[Entry]]:
     """For each wait, the entries that cannot be destroyed until it ends."""
     held: defaultdict[Hashable, set[Entry]] = defaultdict(set)
-    for entry in charged:
-        holders = [holder for _, holder in entry.held()]
-        holders += [wait.holder for wait in entry.owed if wait.is_answered]
-        for holder in holders:
-            held[stack_of(holder)].add(entry)
-            held[task_of(holder)].add(entry)
+    # In this order, since one who is owed a lease takes it before ending its wait.
+    holds = [(entry, wait.holder) for entry in charged for wait in entry.owed if wait.is_answered]
+    holds += [(entry, holder) for entry, _, holder in ledger.look()]
+    for entry, holder in holds:
+        held[stack_of(holder)].add(entry)
+        held[task_of(holder)].add(entry)
     pinned = {wait: set(held[wait.stalls]) for wait in waits if not wait.is_over}
     for wait, entries in pinned.items():
         if (loader := wait.loader) is not None and loader in charged and not loader.is_loaded:

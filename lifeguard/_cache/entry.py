@@ -19,17 +19,16 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
-from types import MethodType
 from typing import Any
 from weakref import ref
 
 from .._calls import call
 from .._errors import ClosedError
 from .._gate import Lease
-from .._gate.holder import Holder
 from .._handle import Handle
 from .._kinds.adopt import adopt
 from .._kinds.slot import Slot
+from .ledger import Ledger, stamp_of
 from .policy import Usage
 from .settings import Size
 from .wait import Wait, current_holder
@@ -40,10 +39,10 @@ _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up i
 class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
-        "_charge", "_contents", "_door", "_entrance", "_forget", "_is_released", "_last_busy",
-        "_leases", "_old_door", "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error",
-        "expected_until", "given", "has_opened", "idle_limit", "is_leaving", "is_loaded",
-        "is_retired", "is_sized", "key", "label", "replaces", "since", "size", "usage", "waits",
+        "_charge", "_contents", "_door", "_entrance", "_is_released", "_ledger", "_old_door",
+        "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error", "expected_until", "given",
+        "has_opened", "idle_limit", "is_leaving", "is_loaded", "is_retired", "is_sized", "key",
+        "label", "last_busy", "replaces", "since", "size", "usage", "waits",
     )  # fmt: skip
 
     # These exist once it has loaded.
@@ -53,7 +52,9 @@ class Entry:
     _contents: Handle[Any]
     given: Handle[Any]  # the handle that `load` returned, or else the contents
 
-    def __init__(self, key: Hashable, label: str, usage: Usage, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, key: Hashable, label: str, usage: Usage, ledger: Ledger, wake: Callable[[], object]
+    ) -> None:
         self.key, self.label, self.usage, self._wake = key, label, usage, wake
         self.size: Size = 0
         self.idle_limit = inf
@@ -75,12 +76,8 @@ class Entry:
         self._probed_at: float | None = None
         self._turnover: float | None = None
 
-        # A lease is a plain Lease, and tells nobody when it ends. Dropping it does, which for a
-        # `with` block is the same moment. The callbacks are C, as Python would swallow a Ctrl-C.
-        self._leases: dict[ref[Lease[Any]], tuple[Holder, object] | None] = {}
-        self._last_busy = self.since
-        self._forget = self._leases.pop
-        self._stamp = MethodType(next, map(MethodType(_set_last_busy, self), _clock))
+        self.last_busy = self.since
+        self._ledger, self._stamp = ledger, stamp_of(self)
 
     # Loading
 
@@ -97,7 +94,7 @@ class Entry:
             if self._charge is not None:
                 self._charge.close(cancel=False, wait=False)
             raise
-        self._last_busy = self.since = monotonic()
+        self.last_busy = self.since = monotonic()
         self.is_loaded = True
 
     def _fill(
@@ -146,10 +143,11 @@ class Entry:
     def lease(self, trunk: Lease[Any] | None = None) -> Lease[Any] | None:
         """A new lease, or a branch of `trunk`. None if the entry takes no more."""
         while True:
-            door, lease = self._door, None
+            door, ledger, lease = self._door, self._ledger, None
             try:
                 lease = door.lease() if trunk is None else trunk.branch()
-                self._leases[ref(lease, self._forget)] = current_holder(), ref(lease, self._stamp)
+                stamp = ref(lease, self._stamp)
+                ledger.records[ref(lease, ledger.forget)] = self, current_holder(), stamp
                 return lease
             except ClosedError:
                 if door is self._door:
@@ -158,19 +156,6 @@ class Entry:
                 if lease is not None:
                     lease.release()
                 raise
-
-    def held(self) -> list[tuple[Lease[Any], Holder]]:
-        """The leases that have not ended, with who took each."""
-        found = []
-        for weak, record in self._leases.copy().items():
-            if record is not None and (lease := weak()) is not None:
-                try:
-                    lease.value  # noqa: B018
-                    found.append((lease, record[0]))
-                except ClosedError:  # released but not dropped, at some time since the last look
-                    self._last_busy = monotonic()
-                    self._leases[weak] = None  # its callback is still to pop it
-        return found
 
     @property
     def leases(self) -> int:
@@ -182,10 +167,11 @@ class Entry:
         return [wait for wait in self.waits.copy() if not wait.is_reload]
 
     def idle_time(self) -> float:
-        if not self.is_loaded or self.held() or self.leases or self.owed:
-            self._last_busy = monotonic()
+        """Ask after a look at the ledger."""
+        if not self.is_loaded or self.leases or self.owed:
+            self.last_busy = monotonic()
             return 0.0
-        last = self._last_busy
+        last = self.last_busy
         return monotonic() - last
 
     def probe(self) -> None:
@@ -251,10 +237,6 @@ class Entry:
             return self.error is not None
         is_released = self._is_released or self._charge.destroyed
         return is_released and (self._stray is None or self._stray.destroyed)
-
-
-_set_last_busy = vars(Entry)["_last_busy"].__set__
-_clock = iter(monotonic, None)
 
 
 def _handle_of(result: object) -> Handle[Any] | None:

@@ -28,6 +28,7 @@ from .._handle import Handle, HandleLike
 from .._stdlib import SimpleQueue, get_ident
 from .deadlock import find_deadlock, fits_beside, pinned_by
 from .entry import Entry
+from .ledger import Ledger
 from .policy import Policy, Usage
 from .settings import Settings, Size, plain
 from .stats import Count
@@ -52,6 +53,7 @@ class Keeper:
         self.uses: deque[Usage] = deque(maxlen=_MOST_USES)
         self.last_use: Usage | None = None
         self._policy = Policy()
+        self.ledger = Ledger()
         self.hits, self.misses, self.loads, self.evictions = Count(), Count(), Count(), Count()
 
         # Callers read these. They change only the waits, `_arrivals` and `leaving`.
@@ -201,7 +203,7 @@ class Keeper:
     def _enqueue(self, wait: Wait, old: Entry | None) -> Entry:
         known = old or self.serving.get(wait.key)
         usage = self._policy.recall(wait.key) if known is None else known.usage
-        entry = self._newest[wait.key] = Entry(wait.key, wait.label, usage, self.wake)
+        entry = self._newest[wait.key] = Entry(wait.key, wait.label, usage, self.ledger, self.wake)
         entry.replaces, self.line[entry] = old, None
         if self.settings.has_functions:
             self._start(self._measure, entry)
@@ -273,6 +275,7 @@ class Keeper:
 
     def _expire(self) -> None:
         soonest = inf
+        self.ledger.look()
         for entry in list(self.serving.values()):
             if (limit := entry.idle_limit) != inf and not entry.is_leaving:
                 idle = entry.idle_time()
@@ -348,7 +351,7 @@ class Keeper:
     def _break_deadlocks(self) -> set[Entry]:
         """Fail the waits that can never end. Returns the entries that the other waits pin."""
         waits = [wait for wait in self.waits.copy() if wait.entry and not wait.is_answered]
-        pinned = pinned_by(waits, self.charged)
+        pinned = pinned_by(waits, self.charged, self.ledger)
         while (found := find_deadlock(pinned, self.charged, self.settings.budget)) is not None:
             wait, error = found
             del pinned[wait]

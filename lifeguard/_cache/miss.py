@@ -107,14 +107,14 @@ class Miss:
 
     def _reenter(self) -> bool:
         """A caller that holds a key may lease it again, though it is leaving to make room."""
-        key, me = self._key, current_holder()
-        for entry, (reason,) in self._keeper.leaving.copy().items():
+        keeper, key, me = self._keeper, self._key, current_holder()
+        for entry, (reason,) in keeper.leaving.copy().items():
             if reason == "room" and (entry.key is key or entry.key == key):
-                for lease, holder in entry.held():
-                    if holder == me:
+                for leased, lease, holder in keeper.ledger.look():
+                    if leased is entry and holder == me:
                         self._lease = entry.lease(lease)
                         if self._lease is not None:
-                            self._keeper.hits.add()
+                            keeper.hits.add()
                             return True
         return False
 

@@ -54,6 +54,7 @@ class Count:
 
 def collect(keeper: Keeper) -> CacheStats:
     """`used` comes from one copy of one table, so it is never seen above the budget."""
+    keeper.ledger.look()
     line = {} if keeper.entrances.closed else keeper.line.copy()
     charged = keeper.charged.copy()
     counted = [entry for entry in charged if not entry.is_destroyed]
