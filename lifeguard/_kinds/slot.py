@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from inspect import getattr_static, isfunction
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -25,12 +26,14 @@ V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])
 
 
 class _Version:
-    __slots__ = ("given", "successor", "view")
+    __slots__ = ("given", "is_handle", "successor", "view")
 
     def __init__(self, given: Any) -> None:
-        self.given = given
+        self.given, self.is_handle = given, isinstance(given, Handle)
         node = require_node("a slot's version", given)
-        self.view = _leased if hasattr(type(node.value), "__leased__") else None
+        self.view = getattr_static(type(node.value), "__leased__", None)
+        if not (self.view is None or isfunction(self.view)):  # it does not take the value first
+            self.view = _leased
         self.successor: dict[None, _Version | None] = {}  # None once the slot is closed
         if node.closed:
             raise node.refusal()
@@ -42,8 +45,8 @@ class _Version:
     @property
     def handle(self) -> Handle[Any]:
         """Asked each time, since a session gets a new one in a forked child."""
-        given = self.given
-        return given if isinstance(given, Handle) else given.handle
+        handle: Handle[Any] = self.given if self.is_handle else self.given.handle
+        return handle
 
 
 class Slot(Closeable, Generic[V]):
@@ -65,9 +68,10 @@ class Slot(Closeable, Generic[V]):
             if version.successor:
                 version = self._open_version()
             try:
-                lease = version.handle.lease(on_cancel=on_cancel, handoff=handoff)
+                handle = version.given if version.is_handle else version.given.handle
+                lease = handle.lease(on_cancel=on_cancel, handoff=handoff)
                 lease._for_slot(version.view)
-                return lease
+                return lease  # type: ignore[no-any-return]
             except BaseException as error:
                 if lease is not None:
                     lease.release()
