@@ -8,7 +8,7 @@ import sys
 import lifeguard
 
 AREAS = ["core", "calls", "cache", "session", "runtime", "wrapping", "plugin"]
-ON_REQUEST = ["serving", "threads"]
+ON_REQUEST = ["serving", "suites", "threads"]
 
 
 def main() -> int:

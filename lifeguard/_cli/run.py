@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from ..audit._allow import Allow
 from ..audit._entry import Entry
@@ -30,7 +31,7 @@ _FORMATS: dict[str, Callable[[Sequence[Entry]], str]] = {
 }
 
 
-def add_parser(subparsers: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run a script or module, then list what it leaked",

@@ -6,13 +6,14 @@ outcomes. This module only parses arguments, so that the other commands do not p
 """
 
 import argparse
+from typing import Any
 
 from .hazards import HAZARDS
 
 __all__ = ["add_parser"]
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "drill",
         help="provoke native crashes, without and with lifeguard",
