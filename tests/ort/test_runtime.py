@@ -1,8 +1,10 @@
 """Runtime and its sessions, in this process. Unloading is tested in children."""
 
 import asyncio
+import contextlib
 import gc
 import math
+import weakref
 
 import numpy as np
 import onnx
@@ -344,3 +346,20 @@ def test_minilm_matches_stock(runtime):
     [expected] = onnxruntime.InferenceSession(models.minilm()).run(None, feed)
     [output] = runtime.session(models.minilm()).run(None, feed)
     np.testing.assert_array_equal(output, expected, strict=True)
+
+
+def test_runs_keep_neither_their_arrays_nor_their_options(plain):
+    value, wrong = X.copy(), X.astype("float64")
+    alive = [weakref.ref(value), weakref.ref(wrong)]
+    with plain.session(models.tiny(), **QUIET) as session:
+        alive.append(weakref.ref(echo(session, value)))
+        with contextlib.suppress(stock.InvalidArgument):
+            echo(session, wrong)
+        del value, wrong
+        assert [each() for each in alive] == [None] * 3
+    with plain.session(models.slow(), **QUIET) as session:
+        for _ in range(5):
+            with pytest.raises(lifeguard.DeadlineError):
+                session.run(None, FOREVER, timeout=0.01)
+            assert session.run(None, models.steps(2)) == [2]
+        assert len(session._engine._run_options) == 1
