@@ -48,7 +48,7 @@ class Policy(Protocol):
         """A closed node refused a call. Return a lease all the same, or raise."""
 
     def admitted(self, lease: Any, on_cancel: Wake | None) -> Any:
-        """A new lease is in line, tracked, audited or in a request. Return the lease to use."""
+        """A new lease is in line, tracked or audited. Return the lease to use."""
 
     def entered(self, lease: Any) -> None:
         """A lease that is being entered is in line, or on a tracked node."""

@@ -302,7 +302,8 @@ Node *node_of(Handle *handle);
 /* module.c ---------------------------------------------------------------------------------- */
 
 extern PyObject *call_function, *current_request, *identify;
-extern PyObject *dropped_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
+extern PyObject *cover_name, *dropped_name, *function_name, *handle_name, *handoff_name,
+    *on_cancel_name;
 
 /* Check the positional arguments of a function: N is a node, n a node or None, O anything. */
 int check_arguments(const char *types, PyObject *const *args, Py_ssize_t count);

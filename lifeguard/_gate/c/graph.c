@@ -461,6 +461,18 @@ is_leased_elsewhere(Node *node, PyObject *me)
     return 0;
 }
 
+/* It may have two edges to the resource: as its share, and as its child. */
+static int
+is_only_dependant(Node *node, Node *resource)
+{
+    EACH(at, &resource->dependants) {
+        if (ITEM(Edge, link, at)->from != node) {
+            return 0;
+        }
+    }
+    return 1;
+}
+
 static PyObject *
 detach(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
@@ -473,8 +485,8 @@ detach(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     Transition transition = begin(NULL);
     current(resource);
     int is_alone = current(node)->state == OPEN && ring_is_empty(&node->dependants) &&
-                   (resource == node || (resource->state != OPEN &&
-                                         resource->dependants.next == resource->dependants.previous)) &&
+                   (resource == node ||
+                    (resource->state != OPEN && is_only_dependant(node, resource))) &&
                    !is_leased_elsewhere(node, me) && !is_leased_elsewhere(resource, me);
     if (is_alone) {
         if (resource->skip != INHERITED) {

@@ -45,14 +45,27 @@ is_wide_int(PyObject *value)
     return PyLong_Check(value) && (overflow || number > INT_MAX || number < INT_MIN);
 }
 
+/* One call takes one place in a lock, however many of its handles share it. */
+static Lock *
+lock_to_take(Node *node, Lease **earlier, Py_ssize_t count)
+{
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (earlier[i]->lock == node->lock) {
+            return NULL;
+        }
+    }
+    return node->lock;
+}
+
 /* Lease a handle. Stores its value, which stays while the lease does; or NULL, if the case is not
  * the plain one. */
 static Lease *
-lease_plainly(PyObject *handle, PyObject **value)
+lease_plainly(PyObject *handle, Lease **earlier, Py_ssize_t count, PyObject **value)
 {
     Node *node = node_of((Handle *)handle);
     PyObject *holder = node ? current_holder() : NULL;
-    Lease *lease = holder ? new_lease(node, ROLE_CALL, node->lock, handle, holder) : NULL;
+    Lock *lock = node ? lock_to_take(node, earlier, count) : NULL;
+    Lease *lease = holder ? new_lease(node, ROLE_CALL, lock, handle, holder) : NULL;
     if (lease != NULL) {
         Transition transition = begin_for(lease);
         int is_plain = admit(&transition, lease, 1) && lease->place != IN_LINE && !node->tracked &&
@@ -96,7 +109,7 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
         values[i] = i ? args[i - 1] : self->first;
         failed = find_handle(values[i], &handle) < 0;
         if (handle != NULL) {
-            failed = (leases[taken] = lease_plainly(handle, &values[i])) == NULL;
+            failed = (leases[taken] = lease_plainly(handle, leases, taken, &values[i])) == NULL;
             taken += !failed;
             is_plain = failed || (values[i] && !(i > self->declared && is_wide_int(values[i])));
             Py_DECREF(handle);

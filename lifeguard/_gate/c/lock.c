@@ -21,10 +21,12 @@ lock_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(keyw
 static int
 lock_init(Lock *self, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
+    PyObject *places;
     int reentrant;
-    if (!PyArg_ParseTuple(args, "np", &self->places, &reentrant)) {
+    if (!PyArg_ParseTuple(args, "O!p", &PyLong_Type, &places, &reentrant)) {
         return -1;
     }
+    self->places = PyNumber_AsSsize_t(places, NULL); /* or the most that fits */
     self->reentrant = (char)reentrant;
     return 0;
 }
@@ -56,25 +58,50 @@ lock_enter(Lock *self, PyObject *Py_UNUSED(ignored))
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
+/* The index of the block to end, or -1. */
+static Py_ssize_t
+choose_block(Lock *self, PyObject *me)
+{
+    Py_ssize_t last = PyList_GET_SIZE(self->blocks) - 1, on_this_thread = -1;
+    for (Py_ssize_t i = last; i >= 0; i--) {
+        PyObject *holder = ((Lease *)PyList_GET_ITEM(self->blocks, i))->holder;
+        if (self->reentrant ? is_this_thread(holder) : shares_stack(holder, me)) {
+            return i;
+        }
+        if (on_this_thread < 0 && is_this_thread(holder)) {
+            on_this_thread = i;
+        }
+    }
+    return on_this_thread >= 0 || self->reentrant ? on_this_thread : last;
+}
+
 static PyObject *
 lock_exit(Lock *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count))
 {
+    /* Finding the holder may run Python code. If that is interrupted, a block still ends. */
+    PyObject *me = self->reentrant ? NULL : current_holder();
+    int interrupted = me == NULL && !self->reentrant;
+    Error interrupt = interrupted ? set_aside() : (Error){NULL, NULL, NULL};
     Lease *turn = NULL;
     Transition transition = begin(NULL);
-    for (Py_ssize_t i = PyList_GET_SIZE(self->blocks); turn == NULL && i-- > 0;) {
-        if (is_this_thread(((Lease *)PyList_GET_ITEM(self->blocks, i))->holder)) {
-            turn = (Lease *)Py_NewRef(PyList_GET_ITEM(self->blocks, i));
-            PySequence_DelItem(self->blocks, i);
-        }
+    Py_ssize_t at = choose_block(self, me);
+    if (at >= 0) {
+        turn = (Lease *)Py_NewRef(PyList_GET_ITEM(self->blocks, at));
+        PySequence_DelItem(self->blocks, at);
     }
     end(&transition);
+
+    int status = turn ? release(turn, 0) : -1;
     if (turn == NULL) {
-        return PyErr_Format(PyExc_RuntimeError,
-                            "a lock's `with` block must end on the thread where it began");
+        PyErr_SetString(PyExc_RuntimeError,
+                        "a lock's `with` block must end on the thread where it began");
     }
-    int status = release(turn, 0);
-    Py_DECREF(turn);
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+    Py_XDECREF(turn);
+    Py_XDECREF(me);
+    if (interrupted) {
+        bring_back(interrupt);
+    }
+    return status < 0 || interrupted ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *

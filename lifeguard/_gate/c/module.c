@@ -3,7 +3,7 @@
 #include "gate.h"
 
 PyObject *call_function, *current_request, *identify;
-PyObject *dropped_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
+PyObject *cover_name, *dropped_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
 
 int
 check_arguments(const char *types, PyObject *const *args, Py_ssize_t count)
@@ -66,6 +66,7 @@ PyInit__c(void)
     if (!(call_function = import("operator", "call")) ||
         !(identify = import("lifeguard._gate.holder", "identify")) ||
         !(current_request = import("lifeguard._gate.request", "current_request")) ||
+        !(cover_name = PyUnicode_InternFromString("_cover")) ||
         !(dropped_name = PyUnicode_InternFromString("dropped")) ||
         !(function_name = PyUnicode_InternFromString("function")) ||
         !(handle_name = PyUnicode_InternFromString("handle")) ||

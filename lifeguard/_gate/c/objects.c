@@ -166,13 +166,18 @@ give_up(Lease *lease)
 static PyObject *
 announce(Lease *lease, PyObject *on_cancel, int is_unusual)
 {
-    if (on_cancel != NULL && !is_unusual) {
+    if (on_cancel != NULL && !is_unusual && lease->role == ROLE_CALL) {
         PyObject *request;
         if (PyContextVar_Get(current_request, NULL, &request) < 0) {
             return give_up(lease);
         }
-        is_unusual = request != Py_None;
+        int status = request == Py_None ? 0
+                                        : status_of(PyObject_CallMethodOneArg(request, cover_name,
+                                                                              (PyObject *)lease));
         Py_DECREF(request);
+        if (status < 0) {
+            return give_up(lease);
+        }
     }
     if (!is_unusual) {
         return (PyObject *)lease;

@@ -85,7 +85,7 @@ def enter(lease: LeaseRecord, holder: Holder) -> None:
 
 @removes
 def release(lease: LeaseRecord, keep_lock: bool = False) -> None:
-    """End a lease. With `keep_lock`, a second release is still to come."""
+    """End a lease. With `keep_lock`, its lock and kept objects stay until a second release."""
     end(lease, keep_lock)
 
 
@@ -101,7 +101,7 @@ def end(lease: LeaseRecord, keep_lock: bool = False) -> None:
         if node is not None and node._state != OPEN and not node._count:
             wake(node._waiters, aside=lease.role == CALLBACK)
         wake(lease.waiters)
-    if lease.kept:
+    if lease.kept and not keep_lock:
         let_go(lease.kept)
         lease.kept = []
 
@@ -118,7 +118,7 @@ def bypass_lock(lease: LeaseRecord) -> None:
 def _request(lease: LeaseRecord, lock: LockRecord) -> None:
     lock._inherit()
     if _may_reenter(lease, lock):
-        grant(lease, lock, next(iter(lock._granted.values())))
+        grant(lease, lock, lock._granted[_first(lock._granted)])
     elif has_room(lock) and not lock._queue:
         grant(lease, lock, object())
     else:
@@ -151,13 +151,20 @@ def grant(lease: LeaseRecord, lock: LockRecord, place: object) -> None:
     lock._queue.pop(lease, None)
 
 
+def _first(leases: dict[LeaseRecord, Any]) -> LeaseRecord:
+    try:
+        return next(iter(leases))
+    except RuntimeError:  # a signal handler added one between the two calls
+        return _first(leases)
+
+
 def _leave_lock(lease: LeaseRecord) -> None:
     if (lock := lease.lock) is None:
         return
     lock._queue.pop(lease, None)
     lock._granted.pop(lease, None)
     while lock._queue:
-        first = next(iter(lock._queue))
+        first = _first(lock._queue)
         if first not in lock._granted and not has_room(lock):
             break
         grant(first, lock, lock._granted.get(first, object()))

@@ -15,12 +15,11 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, NoReturn, TypeVar, final
 
-from ... import _stdlib
 from ..request import current_request
 from ..terms import CALL, PIN, Hook, Wake
 from . import leases
 from .records import HELD, LeaseRecord, LockRecord, Node, current_holder
-from .transition import core, process, reentered
+from .transition import adds, core, process, reentered
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -55,6 +54,8 @@ class Lease(Generic[T_co]):
             return None  # type: ignore[return-value]
         value: T_co = node.value
         view = self._view
+        if node._generation != process().generation:
+            node._read("_state")  # which inherits it
         if not (self._held and node._is_usable()):
             core.policy.lapsed(node)
         return value if view is None else view(value, self)
@@ -142,8 +143,6 @@ class Lease(Generic[T_co]):
 
     @property
     def _held(self) -> bool:
-        if (node := self._record.node) is not None:
-            node._read("_state")  # it may have been inherited
         return self._record.state == HELD
 
     @property
@@ -237,9 +236,10 @@ def bypass_lock(lease: Lease[Any]) -> None:
 
 
 def _announce(lease: Lease[Any], on_cancel: Wake | None) -> Lease[Any]:
-    in_request = on_cancel is not None and current_request.get() is not None
-    if lease._in_line or lease._node.tracked or _audited or in_request or not lease._held:
+    if lease._in_line or lease._node.tracked or _audited or not lease._held:
         lease = core.policy.admitted(lease, on_cancel)
+    elif on_cancel is not None and lease._role == CALL and (request := current_request.get()):
+        request._cover(lease)
     return lease
 
 
@@ -273,7 +273,7 @@ class BaseLock(LockRecord):
     """The part of a Lock or Limit that is a `with` block."""
 
     def __init__(self, places: int, reentrant: bool, /) -> None:
-        super().__init__(places, reentrant)
+        super().__init__(min(places, sys.maxsize), reentrant)
         self._blocks: dict[Lease[Any], None] = {}
 
     def __enter__(self) -> None:
@@ -286,28 +286,34 @@ class BaseLock(LockRecord):
             self._blocks[turn] = None
         except BaseException:
             if turn is not None:
-                self._end(turn)
+                self._blocks.pop(turn, None)
+                turn.release()
             raise
 
     def __exit__(self, *exc_info: object) -> None:
-        turn = None
+        chosen: list[Lease[Any]] = []
         try:
-            turn = self._innermost()
-            self._end(turn)
+            self._choose_block(chosen).release()
         except BaseException:
-            self._end(turn or self._innermost())
+            self._choose_block(chosen).release()
             raise
 
-    def _innermost(self) -> Lease[Any]:
-        me = _stdlib.get_ident()
-        if mine := [turn for turn in list(self._blocks) if turn._holder.ident == me]:
-            innermost: Lease[Any] = mine[-1]
-            return innermost
-        raise RuntimeError("a lock's `with` block must end on the thread where it began")
+    @adds
+    def _choose_block(self, chosen: list[Lease[Any]]) -> Lease[Any]:
+        """Take this thread's innermost block. A repeat takes the same one.
 
-    def _end(self, turn: Lease[Any]) -> None:
-        self._blocks.pop(turn, None)
-        turn.release()
+        Of a Limit, this greenlet's come first, and another thread's will do.
+        """
+        if not chosen:
+            me, blocks = current_holder(), list(self._blocks)
+            mine = [turn for turn in blocks if turn._holder.ident == me.ident]
+            if not self._reentrant:
+                mine = [t for t in mine if t._holder.shares_stack_with(me)] or mine or blocks
+            chosen += mine[-1:]
+        if not chosen:
+            raise RuntimeError("a lock's `with` block must end on the thread where it began")
+        self._blocks.pop(chosen[0], None)
+        return chosen[0]
 
 
 def _forwarded(name: str) -> Any:
