@@ -7,7 +7,7 @@ from tests.children import run
 
 
 @pytest.mark.skipif(not lifeguard.ACCELERATED, reason="this run is on the Python twin already")
-@pytest.mark.parametrize("folder", ["core", "kinds"])
+@pytest.mark.parametrize("folder", ["core", "kinds", "proof"])
 def test_python_twin(folder, tmp_path):
     options = ["-n0", "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}", f"tests/{folder}"]
     env = {"LIFEGUARD_PURE": "1", "PYTEST_ADDOPTS": ""}

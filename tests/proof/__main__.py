@@ -5,6 +5,7 @@ Lifeguard is imported late, since exploring needs it compiled in another way.
 
 import argparse
 import gc
+import os
 import sys
 from functools import partial
 
@@ -29,21 +30,32 @@ def replay(options):
 
 
 def inject(options):
-    from .injection import INTRUDERS, OPERATIONS, at_every_line, then_exit_at_every_line
+    from .injection import INTRUDERS, OPERATIONS, at_every_line
 
-    def inject_one(name, intruder):
-        places = then_exit_at_every_line(name) if options.exit else at_every_line(name, intruder)
+    def inject_one(names, intruder):
+        places = at_every_line(names, intruder, frames=options.frames, then_exit=options.exit)
         return f"{places} places"
 
     intruders = ["interrupt"] if options.exit else options.intruder or INTRUDERS
-    names = options.names or OPERATIONS
-    return {f"{n} {each}": partial(inject_one, n, each) for n in names for each in intruders}
+    names = options.names or list(OPERATIONS)
+    if options.frames:
+        return {each: partial(inject_one, names, each) for each in intruders}
+    return {f"{n} {each}": partial(inject_one, [n], each) for n in names for each in intruders}
+
+
+def recurse(options):
+    from .injection import OPERATIONS, on_every_short_stack
+
+    def recurse_one(name):
+        return f"{on_every_short_stack([name])} depths"
+
+    return {name: partial(recurse_one, name) for name in options.names or OPERATIONS}
 
 
 def machine(options):
     from .machine import run
 
-    shrink = not options.broken
+    shrink = options.shrink
     return {"machine": lambda: f"{run(options.examples, options.seed, shrink=shrink)} examples"}
 
 
@@ -69,7 +81,7 @@ def _parse():
         sub.set_defaults(command=function)
         return sub.add_argument
 
-    add = command(explore, "try every schedule of the races in races.py")
+    add = command(explore, "try every schedule of the races in races/")
     add("names", nargs="*", metavar="RACE")
     add("--preemptions", type=int, default=2)
     add("--every-step", action="store_true", help="also where it cannot matter")
@@ -80,8 +92,12 @@ def _parse():
     add("names", nargs="*", metavar="OPERATION")
     add("--intruder", action="append", help="one of injection.py; all by default")
     add("--exit", action="store_true", help="interrupt, and leave the rest to the exit")
+    add("--frames", type=int, help="try each line once for each stack of this many frames")
+    add = command(recurse, "run the same operations with each amount of stack that is too little")
+    add("names", nargs="*", metavar="OPERATION")
     add = command(machine, "compare random histories with a model")
     add("--examples", type=int, default=200)
+    add("--shrink", action="store_true", help="take the time to shorten a history that fails")
     add("--seed", type=int, default=0)
     add = command(soak, "run random operations on real threads")
     add("--seconds", type=float, default=60)
@@ -89,6 +105,11 @@ def _parse():
     add = command(leaks, "repeat the exercises in leaks.py, and count references")
     add("names", nargs="*", metavar="EXERCISE")
     return parser.parse_args()
+
+
+def _cpu_time():
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def main():
@@ -111,7 +132,8 @@ def main():
     failed = False
     for name, check in checks.items():
         try:
-            print(f"ok {name}: {in_fork(check)}", flush=True)
+            before, result = _cpu_time(), in_fork(check)
+            print(f"ok {name}: {result}, {_cpu_time() - before:.1f} s of CPU", flush=True)
         except Failure as failure:
             failed = True
             print(f"FAILED {name}: {failure}")

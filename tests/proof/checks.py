@@ -4,6 +4,8 @@ import pytest
 
 from tests import children
 
+TWINS = pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
+
 
 def attempt(command, **options):
     code = "import sys; from tests.proof.__main__ import main; sys.exit(main())"
@@ -17,7 +19,7 @@ def require(command, **options):
         pytest.fail(f"status {result.returncode}\n{result.stdout}\n{result.stderr}", pytrace=False)
     lines = [line.removeprefix("ok ") for line in result.stdout.splitlines()]
     assert lines
-    return dict(line.split(": ") for line in lines)
+    return dict(line.rpartition(", ")[0].split(": ") for line in lines)  # without the time
 
 
 def catch(command, **options):

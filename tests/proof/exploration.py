@@ -12,18 +12,41 @@ import os
 import sys
 from itertools import groupby
 
+from lifeguard._calls.timer import timer
+from lifeguard._calls.workers import workers
+from lifeguard._gate import invariants
+from lifeguard._gate.twin import graph
+
 from .failure import Failure
 from .ledger import LOG, Ledger
 from .races import RACES
 from .scheduler import Run, Turn, format_schedule, parse_schedule
 
+_nodes = {}  # those of the current run, also once they are DONE
+
+
+def _check_invariants():
+    _nodes.update(graph._registry)
+    invariants.check(_nodes)
+
+
+def _start_afresh():
+    _nodes.clear()
+    graph._registry.clear()  # an earlier run may have abandoned some
+    timer.reset()
+    workers.reset()
+
 
 def _play(race, run):
     """Returns the outcome: the order of the race's events."""
+    _start_afresh()
     ledger = Ledger()
     sys.unraisablehook = lambda event: ledger.require(False, f"ignored: {event.exc_value!r}")
     script = RACES[race](ledger)
-    run.execute(next(script))
+    threads = next(script)
+    _nodes.update(graph._registry)
+    run.execute(threads)
+    del threads
     if not (run.failure or ledger.violations):
         next(script, None)
         ledger.balance()
@@ -37,7 +60,7 @@ def _play(race, run):
 
 def replay(race, schedule):
     """Run one schedule, and print the lines on which each thread took steps."""
-    run = Run(parse_schedule(schedule), trace=True)
+    run = Run(parse_schedule(schedule), _check_invariants, trace=True)
     try:
         return ", ".join(_play(race, run))
     finally:
@@ -70,7 +93,7 @@ class Exploration:
         if self.schedules % 200 == 0:
             gc.collect()
         self.schedules += 1
-        run = Run(schedule)
+        run = Run(schedule, _check_invariants)
         self.outcomes.add(_play(self._race, run))
         return run
 

@@ -5,7 +5,6 @@ one list operation, so real threads can share a ledger.
 """
 
 import logging
-from contextlib import contextmanager
 
 import lifeguard
 
@@ -16,6 +15,7 @@ class Resource:
         self.name = name
         self.depends_on = depends_on
         self.library = ledger.libraries.setdefault(lock, []) if lock else None
+        self.places = lock and lock._places
         self.calls = []
         self.frees = []
         self.is_optional = False  # whether it may be leaked
@@ -25,51 +25,44 @@ class Resource:
         self.frees.append(None)
         self.ledger.require(not self.calls, f"{self.name} was destroyed during a call")
         self.ledger.events.append(self.name)
-        with self._exclusive():
-            for other in [*self.depends_on, *status]:
-                self.ledger.require(not other.frees, f"{other.name} went before {self.name}")
+        self._in_library(self._require_dependencies, status)
 
-    @contextmanager
-    def in_call(self):
-        with self._exclusive(), self._in_use("a call"):
-            yield
-
-    def call(self):
-        with self.in_call():
-            pass
+    def call(self, during=bool):
+        self._in_library(self._use, "a call", during)
 
     def interrupt(self):
         """A cancel hook."""
-        with self._in_use("a cancel hook"):
-            pass
+        self._use("a cancel hook", bool)
 
-    @contextmanager
-    def _in_use(self, by):
+    def _require_dependencies(self, status):
+        for other in [*self.depends_on, *status]:
+            self.ledger.require(not other.frees, f"{other.name} went before {self.name}")
+
+    def _use(self, by, during):
         self.calls.append(None)
         try:
             for each in [self, *self.depends_on]:
                 self.ledger.require(not each.frees, f"{by} used {each.name}, which is destroyed")
-            yield
+            during()
         finally:
             self.calls.pop()
 
-    @contextmanager
-    def _exclusive(self):
+    def _in_library(self, function, *args):
         if self.library is None:
-            yield
-            return
-        self.library.append(self)
+            return function(*args)
+        self.library.append(None)
         try:
-            self.ledger.require(len(self.library) == 1, f"{self.name} was used without its lock")
-            yield
+            has_place = len(self.library) <= self.places
+            self.ledger.require(has_place, f"{self.name} was used without its lock")
+            function(*args)
         finally:
-            self.library.remove(self)
+            self.library.pop()
 
 
 class Ledger:
     def __init__(self):
         self.resources = {}
-        self.libraries = {}  # for each Lock, the resources that are in use under it
+        self.libraries = {}  # for each Lock or Limit, an item for each use under it
         self.events = []  # the names of destroyed resources, and what else a race notes
         self.violations = []
 

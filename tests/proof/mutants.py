@@ -1,10 +1,21 @@
-"""Rules broken on purpose, to show that the checks can fail. Each is broken for good."""
+"""Rules broken on purpose, to show that the checks can fail. Each is broken for good.
+
+Those that change a transition act on the Python twin only.
+"""
 
 import functools
-import sys
+import inspect
+import textwrap
+from contextlib import suppress
 
 import lifeguard
-from lifeguard._core import atomic, close, collector, fork, hooks, lock, node, parking
+from lifeguard._calls.repeater import Repeater
+from lifeguard._gate import gate
+from lifeguard._gate.terms import PIN
+from lifeguard._gate.twin import graph, leases, objects, records
+
+from .patching import find, replace
+from .watching import compile_source
 
 MUTANTS = {}
 
@@ -14,52 +25,119 @@ def mutant(function):
     return function
 
 
-def _replace(old, new):
-    """Rebind an object wherever lifeguard has imported it."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("lifeguard."):
-            vars(module).update({key: new for key, value in vars(module).items() if value is old})
-
-
 def _nothing(*args, **kwargs):
     pass
 
 
+def _edit(function, old, new):
+    """Change some text in a function of the twin."""
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(old) == 1, f"{function.__name__} no longer has {old!r}"
+    original, defined = inspect.unwrap(function), {}
+    code = compile_source(source.replace(old, new), original.__code__.co_filename)
+    exec(code, original.__globals__, defined)
+    replace(function, defined[function.__name__])
+    return defined[function.__name__]
+
+
+# The gate
+
+
 @mutant
 def no_drain():
-    node.Node.busy = 0
+    records.Node._is_busy = lambda self: False
 
 
 @mutant
 def no_closed_check():
-    def lease(self, *, on_cancel=None, handoff=False):
-        return self._node.admit(self, on_cancel, handoff)
+    replace(find("refused"), lambda handle, *_: _pin_or_refuse(handle._node))
 
-    lifeguard.Handle.lease = lease
+
+def _pin_or_refuse(node):
+    if (pin := gate.admit(node, PIN)) is None:
+        raise node.refusal()
+    return pin
 
 
 @mutant
-def closed_check_apart_from_admission():
-    def lease(self, *, on_cancel=None, handoff=False):
-        if self.closed:
-            raise self._node.refusal()
-        return self._node.admit(self, on_cancel, handoff)
+def closed_check_before_admit():
+    admit = _edit(leases.admit, "if node._state > last:", "if False:")
+    replace(admit, lambda lease, *rest: not lease.node.closed and admit(lease, *rest))
 
-    lifeguard.Handle.lease = lease
+
+@mutant
+def dependants_tested_before_claim():
+    """Only the order of the two tests is wrong: a pin can turn into an edge between them."""
+    claim = _edit(graph._claim, " or node._dependants", "")
+    replace(claim, lambda node, lease: not node.has_dependants and claim(node, lease))
+
+
+@mutant
+def leases_tested_before_claim():
+    claim = _edit(graph._claim, " or node._is_busy()", "")
+    replace(claim, lambda node, lease: not node.busy and claim(node, lease))
+
+
+@mutant
+def owner_tested_before_link():
+    link = graph._link
+
+    def test_then_link(node, handle, ref, owner, needs, check):
+        edges = filter(None, [owner, *needs]) if check is None else check
+        closed = next((other for other in edges if other.closed), None)
+        return closed or link(node, handle, ref, owner, needs, () if check == () else [])
+
+    replace(link, test_then_link)
+
+
+@mutant
+def cycle_tested_before_relink():
+    relink = _edit(graph._relink, "if _depends_on(new, node):", "if False:")
+
+    def test_then_relink(node, old, new, *rest):
+        is_cycle = new is not None and graph._depends_on(new, node)
+        return graph.CYCLE if is_cycle else relink(node, old, new, *rest)
+
+    replace(relink, test_then_relink)
 
 
 @mutant
 def parent_first():
-    mark = close.mark
+    _edit(graph._add, "other._dependants[node] = None", "pass")
 
-    def mark_and_forget_edges(roots):
-        nodes = mark(roots)
-        for each in nodes:
-            for holder in list(each.holds):
-                del each.holds[holder]
-        return nodes[::-1]
 
-    _replace(mark, mark_and_forget_edges)
+@mutant
+def claim_is_not_sole():
+    _edit(graph._claim, "node._state != CLOSED", "node._state not in (CLOSED, DESTROYING)")
+
+
+@mutant
+def no_wake_up():
+    replace(leases.wake, _nothing)
+
+
+@mutant
+def lock_always_has_room():
+    replace(leases.has_room, lambda lock: True)
+
+
+@mutant
+def replaced_need_goes_at_once():
+    _edit(graph.replace, "lease.kept.append(old)", "pass")
+
+
+@mutant
+def callback_does_not_count():
+    counts = leases._should_count
+    replace(counts, lambda lease, node: lease.role != leases.CALLBACK and counts(lease, node))
+
+
+@mutant
+def freeing_after_fork():
+    records.Node._inherit = _nothing
+
+
+# Above the gate
 
 
 @mutant
@@ -71,41 +149,32 @@ def shared_status():
 
 
 @mutant
-def freeing_after_fork():
-    fork.all_nodes = list
-
-
-@mutant
-def no_claim():
-    class Forgetful(dict):
-        def setdefault(self, key, default):
-            return default
-
-    _replace(node.claims, Forgetful())
-
-
-@mutant
-def pin_ignores_claim():
-    node.Node.is_taken = lambda self: self.stage != node.LIVE
-
-
-@mutant
-def no_wake_up():
-    _replace(parking.poke, _nothing)
+def swap_closes_children_at_once():
+    mark = gate.mark
+    gate.mark = lambda roots, with_owned: mark(roots, True)
 
 
 @mutant
 def on_cancel_left_armed():
-    _replace(hooks.disarm, _nothing)
+    replace(find("disarm"), _nothing)
 
 
 @mutant
-def lock_never_backs_off():
-    def take(self):
-        self.granted = True
-        return True
+def cancel_outlasts_its_call():
+    Repeater.end = Repeater._on_time = _nothing
+    on_cancel_left_armed()
 
-    lock.Ticket._take = take
+
+@mutant
+def stop_tested_before_cover():
+    cover = lifeguard.Deadline._cover
+
+    def test_then_cover(self, lease):
+        self.check()
+        with suppress(lifeguard.CallCancelledError):
+            cover(self, lease)
+
+    lifeguard.Deadline._cover = test_then_cover
 
 
 @mutant
@@ -116,14 +185,15 @@ def plain_finally():
         finally:
             cleanup()
 
-    _replace(atomic.always, always)
+    replace(find("always"), always)
 
 
 @mutant
 def no_hand_over():
-    _replace(close.hand_over, _nothing)
+    replace(find("hand_over"), _nothing)
 
 
 @mutant
 def collector_acts_during_its_pass():
-    _replace(collector.as_collector, lambda function, *args: function(*args))
+    objects._Unreleased.__del__ = lambda self: leases.release(self._record)
+    replace(find("as_collector"), lambda function, argument: function(argument))

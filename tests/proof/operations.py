@@ -28,6 +28,7 @@ class Stage(Ledger):
         self.meanwhile = []
         self.on_a_new_thread = False  # for the operation: one that has not used lifeguard yet
         self.root = self.handle("root")
+        self.thread = None  # the one that runs it
         self.options = {}
         self.handles = [self.root]
 
@@ -283,10 +284,65 @@ def detach(stage):
 
 
 @operation
+def need(stage):
+    old, new, user = map(stage.add, ["old", "new", "user"])
+    user.need("key", old)
+    old.close()
+    yield partial(user.need, "key", new)
+
+
+@operation
+def transfer(stage):
+    heir, need = stage.add("heir"), stage.add("need")  # the need is newer, so it would go first
+    a = stage.add("a", needs=[need])
+    stage["a"].is_optional = True
+
+    def give_away():
+        a.transfer(to=heir)
+        stage["heir"].depends_on.append(stage["need"])
+        a.close()
+
+    yield give_away
+
+
+@operation
+def keep(stage):
+    a = stage.add("a")
+    a.keep("key", bytearray())
+    stage.call_elsewhere(a)
+    yield partial(a.keep, "key", bytearray())
+
+
+@operation
+def limited_lease(stage):
+    stage.options["lock"] = lifeguard.Limit(1)
+    yield from lease_that_waits_for_the_lock(stage)
+
+
+@operation
+def deferred_destructor(stage):
+    a, b = stage.locked("a"), stage.locked("b")
+
+    def call_that_outlasts_close():
+        with a.lease():
+            on_another_thread(partial(b.close, wait=False))
+
+    yield call_that_outlasts_close
+    on_another_thread(partial(_call, a))
+
+
+@operation
+def call(stage):
+    a = stage.add("a")
+    yield partial(lifeguard.call, a, Resource.call, cancel=Resource.interrupt)
+
+
+@operation
 def swap(stage):
-    slot = lifeguard.Slot(stage.add("old"))
+    slot = lifeguard.Slot(old := stage.add("old"))
     yield partial(slot.swap, stage.add("new"))
-    _call(slot)
+    with slot.lease() as current:
+        stage.require(old.closed or current.name == "old", "the old version is open")
 
 
 @operation

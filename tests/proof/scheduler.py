@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .failure import Failure
 
 MOST_STEPS = 20_000
+_FOR_EVER = 3600  # seconds; lifeguard cuts an endless sleep to this
 
 
 class Turn(NamedTuple):
@@ -43,15 +44,15 @@ HEAP, _CLOCK = _Place(), _Place()
 class _Thread:
     def __init__(self, number):
         self.number = number
-        self.baton = SimpleQueue()
+        self.go = SimpleQueue()
         self.ident = None
-        self.bell = None  # what it sleeps on
+        self.queue = None  # what it sleeps on
         self.alarm = math.inf
         self.ended = False
 
     @property
     def is_awake(self):
-        return not self.ended and (self.bell is None or self.bell.rung)
+        return not self.ended and (self.queue is None or bool(self.queue.items))
 
 
 class Played:
@@ -70,7 +71,8 @@ class Run:
 
     current = None
 
-    def __init__(self, schedule, *, trace=False):
+    def __init__(self, schedule, check, *, trace=False):
+        """`check` is called after each step that changes the gate's state."""
         self.schedule = schedule
         self.played = []
         self.failure = None
@@ -79,6 +81,9 @@ class Run:
         self._threads = []
         self._running = self._turn = self._limit = None
         self._total = 0
+        self._check = check
+        self._inside = None  # the thread that is in a transition
+        self._has_changed = False
         self._objects = {}
         self._caller = _Thread(None)
         self._caller.ident = _thread.get_ident()
@@ -93,12 +98,12 @@ class Run:
         self._objects.clear()
         for thread in self._threads:
             if thread.ended:
-                thread.baton.put(None)
+                thread.go.put(None)
 
     def spawn(self, function):
         thread = _Thread(len(self._threads))
         self._threads.append(thread)
-        self._note_rivals()
+        self.note_rivals()
 
         def main():
             nonlocal function
@@ -107,53 +112,72 @@ class Run:
             try:
                 function()
             except BaseException:
-                self._fail(f"thread {thread.number} raised\n{traceback.format_exc()}")
+                self.fail(f"thread {thread.number} raised\n{traceback.format_exc()}")
             function = None
             self.step(HEAP, None, True)  # what it referred to may be gone
             thread.ended = True
             self._end_turn()
             while Run.current is self:
-                thread.baton.get()
+                thread.go.get()
 
         _thread.start_new_thread(main, ())
 
     def step(self, obj, name, writes):
+        if self._inside == _thread.get_ident():
+            self._has_changed |= writes
+            self._record(obj, name, writes)
+        elif self._take_step():
+            self._record(obj, name, writes)
+
+    def begin_transition(self):
+        """All its accesses count as one step."""
+        if self._take_step():
+            self._inside, self._has_changed = _thread.get_ident(), False
+
+    def end_transition(self):
+        """Returns the invariant that it has broken, if any."""
+        self._inside = None
+        # What comes before the schedule's last turn was checked in the run that it was made from.
+        if self._has_changed and len(self.played) >= len(self.schedule):
+            Run.current = None
+            try:
+                self._check()
+            except AssertionError as error:
+                return error
+            Run.current = self
+        return None
+
+    def _take_step(self):
+        """Let the others run first, if the schedule says so. False on a thread that has no part."""
         me = self._running
         if me is None or me.ident != _thread.get_ident():
             if not self._hold_back():
-                return
+                return False
             me = self._running
         if self._turn.steps == self._limit:
             self._pass_on(self._choices())
             self._wait_for_turn(me)
         self._total += 1
         if self._total > MOST_STEPS:
-            self._fail("the threads never finish")
+            self.fail("the threads never finish")
         if self.trace is not None:
-            self.trace.append((self._running.number, _where()))
-        self._record(obj, name, writes)
+            self.trace.append((me.number, _where()))
         self._turn.steps += 1
+        return True
 
-    def sleep(self, bell, seconds):
+    def sleep(self, queue, seconds):
         me = self._running
-        self.step(bell, None, False)
-        if not bell.rung:
-            me.bell, me.alarm = bell, self.clock + seconds
-            self._end_turn()
-            self._wait_for_turn(me)
-            if not bell.rung:
-                self.step(_CLOCK, None, True)
-                self.clock = max(self.clock, me.alarm)
-            self.step(bell, None, False)
-
-    def ring(self, bell):
-        self.step(bell, None, True)
-        bell.rung = True
-        self._note_rivals()
+        me.queue, me.alarm = queue, self.clock + seconds
+        self._end_turn()
+        self._wait_for_turn(me)
+        if not queue.items:
+            self.step(_CLOCK, None, True)
+            self.clock = max(self.clock, me.alarm)
+        self.step(queue, None, True)
 
     def _wait_for_turn(self, thread):
         while self._running is not thread:
-            thread.baton.get()
+            thread.go.get()
 
     def _hold_back(self):
         """Make a thread that is out of turn wait. Returns whether it then has a turn.
@@ -182,18 +206,18 @@ class Run:
                 and index > earlier.last_conflict
             ):
                 earlier.last_conflict = index
-        accesses[turn, writes] = turn.steps
+        accesses[turn, writes] = turn.steps - 1
 
     def _choices(self):
         """Who can run now, and whether that takes a preemption, as an early timeout does."""
         awake = [thread.number for thread in self._threads if thread.is_awake]
-        timed = [t for t in self._threads if t.bell and not t.is_awake and t.alarm < math.inf]
+        timed = [t for t in self._threads if t.queue and not t.is_awake and t.alarm < math.inf]
         choices = dict.fromkeys(awake, False)
         for thread in sorted(timed, key=lambda thread: thread.alarm):
             choices[thread.number] = bool(choices)
         return choices
 
-    def _note_rivals(self):
+    def note_rivals(self):
         if self._turn is not None:
             for number in self._choices():
                 if number != self._turn.thread:
@@ -210,7 +234,7 @@ class Run:
                 + "".join(traceback.format_stack(frames[thread.ident]))
                 for thread in asleep
             ]
-            self._fail("deadlock\n" + "".join(stacks))
+            self.fail("deadlock\n" + "".join(stacks))
         else:
             self._finish()
 
@@ -219,19 +243,19 @@ class Run:
         is_dictated = index < len(self.schedule)
         number, self._limit = self.schedule[index] if is_dictated else Turn(next(iter(choices)))
         if number not in choices:
-            self._fail(f"the schedule does not fit: thread {number} cannot run in turn {index}")
+            self.fail(f"the schedule does not fit: thread {number} cannot run in turn {index}")
         thread, self._turn = self._threads[number], Played(number)
-        thread.bell = None
+        thread.queue = None
         self.played.append(self._turn)
-        self._note_rivals()
+        self.note_rivals()
         self._running = thread
-        thread.baton.put(None)
+        thread.go.put(None)
 
     def _finish(self):
         Run.current, self._running = None, self._caller
-        self._caller.baton.put(None)
+        self._caller.go.put(None)
 
-    def _fail(self, failure):
+    def fail(self, failure):
         self.failure = failure
         self._finish()
         if _thread.get_ident() == self._caller.ident:
@@ -239,9 +263,12 @@ class Run:
         SimpleQueue().get()
 
 
+_PLUMBING = (".scheduler", ".watching", ".transition")
+
+
 def _where():
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals["__name__"].endswith((".scheduler", ".watching")):
+    while frame.f_back and frame.f_globals["__name__"].endswith(_PLUMBING):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
@@ -252,7 +279,7 @@ def step(obj, name, writes):
         run.step(obj, name, writes)
 
 
-def spawn(function):
+def spawn(function, name=None):
     Run.current.spawn(function)
     return True
 
@@ -263,20 +290,69 @@ def now():
 
 
 def pause(seconds):
-    Run.current.sleep(Bell(), seconds)
+    Run.current.sleep(Queue(), seconds)
 
 
-class Bell:
-    """Stands in for a SimpleQueue that one thread sleeps on."""
+class Queue:
+    """Stands in for a SimpleQueue."""
 
-    rung = False
+    def __init__(self):
+        self.items = []
 
     def put(self, item=None):
+        step(self, None, True)
+        self.items.append(item)
         if run := Run.current:
-            run.ring(self)
+            run.note_rivals()
 
     def get(self, timeout=math.inf):
-        assert Run.current is not None, "sleeping with no thread left that could wake this one"
-        Run.current.sleep(self, timeout)
-        if not self.rung:
+        step(self, None, True)
+        while not self.items:
+            assert Run.current is not None, "sleeping with no thread left that could wake this one"
+            Run.current.sleep(self, math.inf if timeout >= _FOR_EVER else timeout)
+            if not self.items and timeout < _FOR_EVER:
+                raise Empty
+        return self.items.pop(0)
+
+    def get_nowait(self):
+        step(self, None, True)
+        if not self.items:
             raise Empty
+        return self.items.pop(0)
+
+
+class RLock:
+    def __init__(self):
+        self._free = Queue()
+        self._free.items.append(None)
+        self._holders = []
+
+    def __enter__(self):
+        if _thread.get_ident() not in self._holders:
+            self._free.get()
+        self._holders.append(_thread.get_ident())
+
+    def __exit__(self, *exc_info):
+        self._holders.pop()
+        if not self._holders:
+            self._free.put()
+
+
+class GateMutex:
+    """Stands in for the twin's mutex, and makes each transition one step."""
+
+    def __init__(self, mutex):
+        self._mutex = mutex
+
+    def acquire(self):
+        if run := Run.current:
+            run.begin_transition()
+        self._mutex.acquire()
+
+    def release(self):
+        """With the mutex held, the check cannot set off the waiters that the transition woke."""
+        run = Run.current
+        broken = run and run.end_transition()
+        self._mutex.release()
+        if broken:
+            run.fail(f"an invariant is broken: {broken}")

@@ -1,8 +1,9 @@
 """Real threads doing random things to one small graph, over and over.
 
-This is what tests the C gate's critical sections on a free-threaded interpreter.
+This is what tests the C gate's mutexes on a free-threaded interpreter.
 """
 
+import ctypes
 import gc
 import itertools
 import random
@@ -21,19 +22,29 @@ from .ledger import Ledger, Resource
 
 THREADS, STEPS = 4, 60
 
+_MEMORY = ctypes.create_string_buffer(8)
+_PROTOTYPE = ctypes.CFUNCTYPE(None)
+
 
 class Round(Ledger):
     def __init__(self):
         super().__init__()
         self.serials = itertools.count()
-        self.lock = lifeguard.Lock()
+        self.locks = [lifeguard.Lock(), lifeguard.Limit(2)]
+        self.barrier = threading.Barrier(THREADS)
         self.root = self.make()
         self.handles = [self.make(owner=self.root) for _ in range(3)]
-        self.slot = lifeguard.Slot(self.make())
+        self.first = self.make(owner=self.root)
+        self.slot = lifeguard.Slot(self.version())
         self.queue = {}  # leases that any thread may take up
 
     def make(self, **options):
         return self.handle(str(next(self.serials)), cancel=Resource.interrupt, **options)
+
+    def version(self):
+        version = self.make()
+        self[version.name].part = self.make(owner=version)
+        return version
 
     def put(self, chance, handle):
         """This drops the handle that was there."""
@@ -46,10 +57,9 @@ class Round(Ledger):
             self.require(not ended, "on_cancel ran after its lease had ended")
 
         try:
-            with handle.lease(on_cancel=on_cancel) as resource, resource.in_call():
+            with handle.lease(on_cancel=on_cancel) as resource:
                 self.require(not was_closed, "a lease got in after close began")
-                if chance.random() < 0.2:
-                    time.sleep(0)
+                resource.call(partial(time.sleep, 0) if chance.random() < 0.2 else bool)
         finally:
             ended.append(None)
 
@@ -75,7 +85,7 @@ class Round(Ledger):
             resource.call()
 
     def child(self, chance, handle):
-        lock = self.lock if chance.random() < 0.2 else None
+        lock = chance.choice(self.locks) if chance.random() < 0.3 else None
         edge = chance.choice([{"owner": handle}, {"needs": [handle]}])
         lease = handle.lease(handoff=True)
         try:
@@ -99,6 +109,35 @@ class Round(Ledger):
     def keep(self, chance, handle):
         handle.keep("buffer", bytearray(8))
 
+    def need(self, chance, handle):
+        with suppress(ValueError):  # a cycle
+            handle.need("key", chance.choice([None, *self.handles]))
+
+    def transfer(self, chance, handle):
+        given = self.make()
+        given.transfer(to=handle)
+        self[given.name].is_optional = True
+        self.put(chance, given.share(name="share") if chance.random() < 0.5 else self.make())
+
+    def detach(self, chance, handle):
+        with suppress(BusyError):
+            resource = handle.detach()
+            self.require(not resource.calls, f"{resource.name} was detached during a call")
+            resource.is_optional = True
+
+    def view(self, chance, handle):
+        lease = handle.lease(handoff=True)
+        try:
+            resource, view = lease.value, handle.view(8, address=_MEMORY)
+        finally:
+            lease.release()
+        time.sleep(0)
+        self.require(not resource.frees, f"{resource.name} was destroyed under a view")
+        del view
+
+    def call_back(self, chance, handle):
+        handle.callback(_PROTOTYPE, partial(time.sleep, 0))()
+
     def collect(self, chance, handle):
         cycle = [handle.share(name="share")]
         cycle.append(cycle)
@@ -107,20 +146,39 @@ class Round(Ledger):
             gc.collect(0)
 
     def swap(self, chance, handle):
-        self.slot.swap(self.make())
+        self.slot.swap(self.version())
 
     def serve(self, chance, handle):
         try:
-            with self.slot.lease() as resource:
-                resource.call()
+            with self.slot.lease() as resource, resource.part.lease() as part:
+                part.call()
         except ClosedError:
             self.require(False, "a swap made a lease fail")
 
-    def work(self, chance):
+    def close_during_a_call(self, index):
+        """Random timing might never bring this about, so each round opens with it."""
+
+        def in_step():
+            self.barrier.wait()  # all are in a call
+            if index == 0:
+                self.first.close(wait=False)
+            self.barrier.wait()
+            with suppress(ClosedError), self.first.lease():
+                self.require(False, "a lease got in after close began")
+            self.barrier.wait()
+
+        with self.first.lease() as resource:
+            resource.call(in_step)
+
+    def work(self, index, chance):
+        self.close_during_a_call(index)
         actions = [self.call] * 4 + [self.guarded_call, self.enqueue, self.dequeue, self.child]
         actions += [self.fresh, self.share, self.close, self.cancel, self.keep, self.collect]
-        actions += [self.swap, self.serve]
+        actions += [self.swap, self.serve, self.need, self.transfer, self.detach, self.view]
+        actions += [self.call_back]
         for _ in range(STEPS):
+            if self.violations:
+                return
             try:
                 chance.choice(actions)(chance, chance.choice(self.handles))
             except ClosedError:
@@ -140,15 +198,13 @@ def run(seconds, number):
     sys.setswitchinterval(1e-5)
     deadline = time.monotonic() + seconds
     for rounds in itertools.count(1):
-        round_, start = Round(), threading.Barrier(THREADS)
+        round_ = Round()
         sys.unraisablehook = lambda event, r=round_: r.require(False, repr(event.exc_value))
-
-        def work(seed, round_=round_, start=start):
-            start.wait()
-            round_.work(random.Random(seed))
-
-        seeds = [f"{number} {rounds} {index}" for index in range(THREADS)]
-        threads = [threading.Thread(target=work, args=[seed], daemon=True) for seed in seeds]
+        chances = [random.Random(f"{number} {rounds} {index}") for index in range(THREADS)]
+        threads = [
+            threading.Thread(target=round_.work, args=each, daemon=True)
+            for each in enumerate(chances)
+        ]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -161,6 +217,6 @@ def run(seconds, number):
             round_.require(not (report.abandoned or report.errors), str(report))
             round_.balance()
         if round_.violations:
-            raise Failure("; ".join(round_.violations[:5]))
+            raise Failure(round_.violations[0])  # the rest may be its effects
         if time.monotonic() > deadline:
             return rounds * THREADS * STEPS

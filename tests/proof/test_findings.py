@@ -1,6 +1,10 @@
 """Faults that were found by reading the code, or that no other check here would find again."""
 
+import pytest
+
+import lifeguard
 from tests.children import run_clean
+from tests.waiting import LIMIT, in_thread
 
 
 def test_an_async_generator_that_the_collector_revives_keeps_its_lease():
@@ -164,16 +168,14 @@ def test_a_busy_error_survives_a_call_that_ends_while_its_stack_is_read():
     assert run_clean(code, env={"PYTHONFAULTHANDLER": "1"}) == []
 
 
+@pytest.mark.skipif(not lifeguard.ACCELERATED, reason="a known limit of the Python twin")
 def test_ctrl_c_while_a_dropped_lease_ends_frees_its_lock():
     code = """
         import itertools, sys, lifeguard
 
         def interrupt(frame, event, argument):
             global left
-            # No Python code can protect the first line of a weak reference's callback.
-            code = frame.f_code
-            is_first = code.co_name == "__call__" and frame.f_lineno <= code.co_firstlineno + 2
-            if event == "line" and not is_first and (left := left - 1) == -1:
+            if event == "line" and (left := left - 1) == -1:
                 raise KeyboardInterrupt
             return interrupt
 
@@ -182,10 +184,11 @@ def test_ctrl_c_while_a_dropped_lease_ends_frees_its_lock():
             lock, left = lifeguard.Lock(), line
             handle = lifeguard.Handle("a", None, lock=lock)
             lease = handle.lease()
+            handle.close()
             sys.settrace(interrupt)
             del lease
             sys.settrace(None)
-            assert not (handle.leases or lock._tickets), line
+            assert not (handle.leases or lock._holders()), line
             if left >= 0:
                 break
         print(line > 10)
@@ -209,3 +212,49 @@ def test_ctrl_c_in_a_destructor_that_a_dropped_lease_runs_stops_no_other():
         print("dropped")
     """
     assert run_clean(code) == ["a", "dropped"]
+
+
+def test_a_limits_block_may_end_on_another_thread():
+    limit = lifeguard.Limit(1)
+    in_thread(limit.__enter__).result(LIMIT)
+    limit.__exit__(None, None, None)
+    assert limit._holders() == []
+    with pytest.raises(RuntimeError):
+        limit.__exit__(None, None, None)
+
+
+def test_a_guarded_call_takes_one_place_though_there_are_two():
+    limit = lifeguard.Limit(2)
+    with lifeguard.Handle(1, None, lock=limit) as a, lifeguard.Handle(2, None, lock=limit) as b:
+        assert lifeguard.guarded(lambda *_: len(limit._holders()))(a, b) == 1
+
+
+def test_a_limit_may_be_larger_than_c_can_count():
+    with lifeguard.Limit(10**30):
+        pass
+
+
+def test_a_share_that_its_own_source_owns_can_be_detached():
+    source = lifeguard.Handle("value", print, warn=False)
+    share = source.share(owner=source)
+    del source
+    assert share.detach() == "value"
+
+
+def test_a_greenlet_ends_its_own_block_of_a_limit():
+    pytest.importorskip("gevent")
+    code = """
+        import gevent, gevent.event, lifeguard
+
+        def block(end):
+            with limit:
+                end.wait()
+
+        limit, ends = lifeguard.Limit(2), [gevent.event.Event(), gevent.event.Event()]
+        first, second = (gevent.spawn(block, end) for end in ends)
+        gevent.idle()
+        ends[0].set()
+        first.join()
+        print([holder.greenlet() is second for holder in limit._holders()])
+    """
+    assert run_clean(code) == ["[True]"]

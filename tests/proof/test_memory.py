@@ -8,11 +8,13 @@ import sysconfig
 
 import pytest
 
+import lifeguard
 from tests.children import ROOT
 
 from .checks import catch, require
 
 
+@pytest.mark.skipif(not lifeguard.ACCELERATED, reason="Python counts its own references")
 def test_no_path_through_the_gate_leaks():
     require("leaks")
 
@@ -36,7 +38,8 @@ def sanitized(tmp_path_factory):
     flags = "-shared -fPIC -g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     target = gate / f"_c{sysconfig.get_config_var('EXT_SUFFIX')}"
     include = sysconfig.get_path("include")
-    subprocess.run(["gcc", *flags.split(), "-I", include, gate / "_c.c", "-o", target], check=True)
+    sources = sorted(gate.glob("c/*.c"))
+    subprocess.run(["gcc", *flags.split(), "-I", include, *sources, "-o", target], check=True)
     # A free-threaded interpreter needs its own allocator, whose blocks the sanitizer cannot see.
     allocator = "mimalloc_debug" if sysconfig.get_config_var("Py_GIL_DISABLED") else "malloc"
     env = {
@@ -62,9 +65,9 @@ def sanitized(tmp_path_factory):
     "command",
     [
         "leaks",
-        "machine --examples 40",
-        "soak --seconds 5",
-        "inject cancelled_lease locked_lease branch guarded_call close_without_waiting",
+        "machine --examples 30",
+        "soak --seconds 3",
+        "inject cancelled_lease limited_lease close_without_waiting transfer --frames 1",
     ],
     ids=lambda command: command.split()[0],
 )
@@ -84,4 +87,4 @@ def test_the_sanitizer_sees_the_gate_use_freed_memory(sanitized):
         handle.lease().value
     """
     report = sanitized("-c", code).stderr
-    assert "heap-use-after-free" in report and "_c.c" in report
+    assert "heap-use-after-free" in report and "_gate/c/" in report

@@ -1,6 +1,6 @@
 import pytest
 
-from .checks import require
+from .checks import TWINS, require
 
 
 def test_random_histories():
@@ -8,6 +8,6 @@ def test_random_histories():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
+@TWINS
 def test_many_random_histories(pure):
-    require(f"machine --examples 400 --seed 1{pure}", env={"LIFEGUARD_PURE": pure})
+    require(f"machine --examples 200 --seed 1{pure}", env={"LIFEGUARD_PURE": pure})

@@ -1,44 +1,52 @@
 """The controls: each check fails, and for the right reason, when a rule is broken."""
 
-import re
-
 import pytest
 
 from .checks import catch
 from .mutants import MUTANTS
 
-EARLY = "destroyed during a call|which is destroyed"
-
-# The soak's timing is free, so it may first meet a later effect of the broken rule. A queued lease
-# that gets in after close is never cancelled, and the closer hangs. A child whose owner is
-# destroyed under a lease is leaked on purpose.
-SOAK_LATE = "got in after close|NoneType|a thread hangs"
-SOAK_EARLY = f"{EARLY}|NoneType|was never destroyed"
+CLAIMED_EARLY = "was claimed before its dependants"
+CLAIMED_IN_USE = "was claimed while leased"
+LATE = "a lease got in after close began"
 
 QUICK = [
-    ("no_drain", "inject close_under_its_own_lease --intruder collect_handles", EARLY),
-    ("no_closed_check", "soak --seconds 60", SOAK_LATE),
-    ("parent_first", "inject close --intruder interrupt", "went before"),
-    ("shared_status", "machine", "destroyed twice|which is destroyed|went before"),
-    ("freeing_after_fork", "machine", "wrong destructors after fork"),
+    ("no_drain", "soak", "was destroyed during a call"),
+    ("no_closed_check", "soak", LATE),
+    ("dependants_tested_before_claim", "explore locked_child_against_owners_close", CLAIMED_EARLY),
+    ("no_hand_over", "inject close --intruder interrupt", "did not finish the job"),
 ]
 MORE = [
-    ("no_drain", "machine", "did not wait|destroyed early|leases"),
-    ("no_drain", "soak --seconds 60", SOAK_EARLY),
-    ("no_drain", "explore lease_against_close", EARLY),
-    ("no_closed_check", "explore lease_against_close", "got in after close|NoneType"),
-    ("no_closed_check", "machine", "got in after close"),
-    ("closed_check_apart_from_admission", "explore lease_against_close", f"{EARLY}|NoneType"),
-    ("parent_first", "explore lease_against_owners_close", "went before|which is destroyed"),
-    ("parent_first", "machine", "went before|order|destroyed early"),
-    ("no_claim", "explore two_closers", "destroyed twice|not destroyed yet"),
-    ("pin_ignores_claim", "explore child_against_owners_close", "went before"),
+    ("no_drain", "explore lease_against_close", CLAIMED_IN_USE),
+    ("no_drain", "inject close_under_its_own_lease --intruder interrupt", "which is destroyed"),
+    ("no_drain", "machine", "close did not wait for a lease"),
+    ("no_closed_check", "explore lease_against_close", "a lease got into a after close began"),
+    ("no_closed_check", "machine", LATE),
+    ("closed_check_before_admit", "explore lease_against_close", CLAIMED_IN_USE),
+    ("leases_tested_before_claim", "explore child_against_owners_close", CLAIMED_IN_USE),
+    ("owner_tested_before_link", "explore child_against_owners_close", CLAIMED_EARLY),
+    ("cycle_tested_before_relink", "explore needs_that_cross", "the edges have a cycle"),
+    ("parent_first", "explore dependant_against_its_needs_close", "not among its edge's"),
+    ("parent_first", "machine", "AssertionError"),
+    ("claim_is_not_sole", "explore two_closers", CLAIMED_IN_USE),
     ("no_wake_up", "explore lease_against_close", "deadlock"),
+    ("lock_always_has_room", "explore two_calls_for_the_last_place", "too many places taken"),
+    (
+        "replaced_need_goes_at_once",
+        "explore replaced_need_against_call",
+        "during a call",
+    ),
+    ("replaced_need_goes_at_once", "machine", "AssertionError"),
+    ("callback_does_not_count", "explore callback_against_close", "during a call"),
+    ("callback_does_not_count", "machine", "close did not wait for a lease"),
+    ("freeing_after_fork", "machine", "wrong destructors or leases after fork"),
+    ("shared_status", "machine", "was destroyed twice"),
+    ("swap_closes_children_at_once", "explore swap_against_a_call_on_a_child", "'old part' is"),
+    ("swap_closes_children_at_once", "machine", "AssertionError"),
     ("on_cancel_left_armed", "explore on_cancel_against_release", "after its lease had ended"),
-    ("lock_never_backs_off", "explore collection_against_locked_call", "without its lock"),
-    ("plain_finally", "inject guarded_call close_with_a_lock --intruder interrupt", "interrupt"),
-    ("no_hand_over", "inject close --intruder interrupt", "did not finish the job"),
-    ("collector_acts_during_its_pass", "inject lease --intruder collect_leases", EARLY),
+    ("cancel_outlasts_its_call", "explore deadline_against_return", "after its call had returned"),
+    ("stop_tested_before_cover", "explore cancel_against_a_requests_lease", "deadlock"),
+    ("plain_finally", "inject swap --intruder interrupt", "the old version is open"),
+    ("collector_acts_during_its_pass", "inject lease --intruder collect_leases", "destroyed"),
 ]
 
 
@@ -48,14 +56,11 @@ def test_every_mutant_is_tried():
 
 @pytest.mark.parametrize(
     ("mutant", "command", "symptom"),
-    [pytest.param(*case, id=f"{case[0]}-{case[1].split()[0]}") for case in QUICK]
-    + [
-        pytest.param(*case, id=f"{case[0]}-{case[1].split()[0]}", marks=pytest.mark.slow)
-        for case in MORE
+    [
+        pytest.param(*case, id=f"{case[0]}-{case[1].split()[0]}", marks=marks)
+        for cases, marks in [(QUICK, []), (MORE, [pytest.mark.slow])]
+        for case in cases
     ],
 )
 def test_a_broken_rule_is_caught(mutant, command, symptom):
-    # The C gate ends a collected lease after the pass by itself.
-    env = {"LIFEGUARD_PURE": "1"} if mutant == "collector_acts_during_its_pass" else {}
-    output = catch(f"{command} --break {mutant}", env=env)
-    assert re.search(symptom, output), output
+    assert symptom in catch(f"{command} --break {mutant}", env={"LIFEGUARD_PURE": "1"})

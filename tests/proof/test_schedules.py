@@ -2,11 +2,26 @@ import re
 
 import pytest
 
-from .checks import catch, require
-from .races import RACES
+import lifeguard
 
-# These have three threads or more, so each further preemption costs about fifty times as much.
-CROWDED = ["two_closers_and_a_call", "destructor_on_another_thread"]
+from .checks import catch, require
+from .races import RACES, edges
+
+pytestmark = pytest.mark.skipif(
+    not lifeguard.ACCELERATED, reason="always on the Python twin, so once is enough"
+)
+
+EDGES = [name for name, race in RACES.items() if race.__module__ == edges.__name__]
+
+# These have three threads or more, so each further preemption costs about thirty times as much.
+CROWDED = [
+    "branch_against_cancel_hook",
+    "call_against_close",
+    "cancel_against_close",
+    "destructor_on_another_thread",
+    "two_closers_and_a_call",
+]
+OTHERS = [name for name in RACES if name not in EDGES and name not in CROWDED]
 
 
 def outcomes(report):
@@ -14,7 +29,7 @@ def outcomes(report):
 
 
 def test_every_race_with_one_preemption():
-    names = [name for name in RACES if name not in CROWDED]
+    names = EDGES + OTHERS
     assert list(require(f"explore --preemptions 1 {' '.join(names)}")) == names
 
 
@@ -24,24 +39,27 @@ def test_two_races_with_two_preemptions():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RACES)
-def test_race_in_depth(name):
-    require(f"explore {name} --preemptions {1 if name in CROWDED else 2}")
+@pytest.mark.parametrize(
+    ("names", "preemptions"),
+    [(EDGES, 3), (OTHERS, 2), (CROWDED, 1)],
+    ids=["edges", "others", "crowded"],
+)
+def test_in_depth(names, preemptions):
+    require(f"explore --preemptions {preemptions} {' '.join(names)}")
 
 
 @pytest.mark.slow
 def test_skipping_steps_without_a_conflict_loses_no_outcome():
-    command = "explore two_swaps detach_against_lease on_cancel_against_close --preemptions 1"
-    assert outcomes(require(command)) == outcomes(require(f"{command} --every-step"))
-    command = "explore on_cancel_against_release branch_against_last_release"
+    names = "two_swaps detach_against_lease on_cancel_against_close need_against_the_users_close"
+    command = f"explore {names} --preemptions 1"
     assert outcomes(require(command)) == outcomes(require(f"{command} --every-step"))
 
 
 def test_a_failing_schedule_replays():
-    broken = "--break closed_check_apart_from_admission"
+    broken = "--break closed_check_before_admit"
     found = catch(f"explore lease_against_close {broken}")
     replay = re.search(r"python -m tests\.proof (replay .*)", found)[1]
     replayed = catch(f"{replay} {broken}")
     assert replayed.endswith(found)
-    assert re.search(r"^0 .*admit|^0 _python\.py", replayed, re.MULTILINE)
-    assert re.search(r"^1 close\.py", replayed, re.MULTILINE)
+    assert re.search(r"^0 objects\.py", replayed, re.MULTILINE)
+    assert re.search(r"^1 graph\.py", replayed, re.MULTILINE)

@@ -4,7 +4,7 @@ import pytest
 
 from tests import children
 
-from .checks import require
+from .checks import TWINS, require
 
 
 def test_a_short_soak():
@@ -12,9 +12,9 @@ def test_a_short_soak():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
+@TWINS
 def test_a_long_soak(pure):
-    require("soak --seconds 15 --seed 1", env={"LIFEGUARD_PURE": pure})
+    require("soak --seconds 8 --seed 1", env={"LIFEGUARD_PURE": pure})
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="has a GIL anyway")

@@ -1,38 +1,52 @@
-"""Making every access to shared memory a step of the scheduler.
+"""Making a step of each transition, and of each access to shared memory outside one.
 
 The real source is compiled with three additions, none of which changes what it does:
 
 - `x.a` becomes `touch(x, "a").a`, unless no code sets an attribute `a` after `__init__`.
-- Each list, dict and set that it makes is of a subclass whose methods take a step first.
+- Each list, dict, set and deque that it makes is of a subclass whose methods take a step first.
 - Calling a weak reference takes a step.
 
 So a thread can be preempted between any two such accesses, also within a line, as it can on a
-free-threaded interpreter. One operation on a container is atomic, as it is there.
+free-threaded interpreter. One operation on a container is atomic, as it is there. Within a
+transition nothing is preempted, and the accesses only tell the explorer what conflicts with it.
 """
 
+import _thread
 import ast
 import builtins
-import math
 import os
 import queue
 import sys
 import threading
 import time
 import weakref
+from collections import deque
 from importlib.machinery import PathFinder, SourceFileLoader
-from pathlib import Path
-from types import SimpleNamespace
 
 from tests.children import ROOT
 
 from . import scheduler
+from .patching import never_look_again, replace
 
-_MODULES = ("lifeguard", "tests.proof.ledger", "tests.proof.mutants", "tests.proof.races")
+_FILES = [
+    path
+    for pattern in (
+        "lifeguard/_calls/*.py",
+        "lifeguard/_core/**/*.py",
+        "lifeguard/_gate/twin/*.py",
+        "lifeguard/_handle.py",
+        "lifeguard/_kinds/slot.py",
+        "tests/proof/ledger.py",
+        "tests/proof/races/*.py",
+    )
+    for path in ROOT.resolve().glob(pattern)
+    if path.name != "transition.py"
+]
 
-_READS = "__contains__ __getitem__ __iter__ __len__ __reversed__ copy get index items keys values"
+_READS = "__contains__ __getitem__ __iter__ __len__ __reversed__ get index items keys values"
 _WRITES = (
     "__delitem__ __iadd__ __ior__ __setitem__ add append clear discard extend insert pop popitem "
-    "remove reverse setdefault sort update"
+    "popleft remove reverse setdefault sort update"
 )
 
 
@@ -50,10 +64,11 @@ def _watched(base):
         for name in names.split()
         if hasattr(base, name)
     }
+    methods["copy"] = lambda self: _convert(base, self)
     return type(base.__name__, (base,), methods)
 
 
-_CONTAINERS = {base: _watched(base) for base in (dict, list, set)}
+_CONTAINERS = {base: _watched(base) for base in (deque, dict, list, set)}
 
 
 def _contain(container):
@@ -94,11 +109,7 @@ def _variable_attributes():
             for child in ast.iter_child_nodes(node):
                 visit(child)
 
-    here = Path(__file__).parent
-    core = [
-        path for part in ("gate", "core", "kinds") for path in ROOT.glob(f"lifeguard/_{part}/*.py")
-    ]
-    for path in [*core, here / "ledger.py", here / "races.py"]:
+    for path in _FILES:
         visit(ast.parse(path.read_text()))
     return names
 
@@ -119,7 +130,7 @@ class _Watcher(ast.NodeTransformer):
     def visit_Call(self, node):
         self.generic_visit(node)
         if isinstance(node.func, ast.Name):
-            if node.func.id in ("dict", "list", "set"):
+            if node.func.id in ("deque", "dict", "list", "set"):
                 is_copy = len(node.args) == 1 and not node.keywords
                 return _call(_convert, node.func, *node.args) if is_copy else _call(_contain, node)
             if not (node.args or node.keywords):
@@ -133,26 +144,32 @@ class _Watcher(ast.NodeTransformer):
 
     visit_Dict = visit_Set = visit_ListComp = visit_DictComp = visit_SetComp = visit_List
 
-    def visit_Assign(self, node):
-        # With no backstop, a lost wake-up is a deadlock.
-        if getattr(node.targets[0], "id", None) == "LONGEST_SLEEP":
-            node.value = ast.Constant(math.inf)
-        return self.generic_visit(node)
-
 
 class _Importer(SourceFileLoader):
     watcher = None
 
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        if name.startswith(_MODULES) and (spec := PathFinder.find_spec(name, path)):
+        spec = PathFinder.find_spec(name, path)
+        if spec and spec.origin and os.path.realpath(spec.origin) in map(str, _FILES):
             spec.loader = cls(name, spec.origin)
             return spec
         return None
 
     def get_code(self, name):
-        tree = self.watcher.visit(ast.parse(self.get_source(name), self.path))
-        return compile(ast.fix_missing_locations(tree), self.path, "exec")
+        return compile_source(self.get_source(name), self.path)
+
+
+def compile_source(source, path):
+    """Compile it with the additions, if this process has imported lifeguard that way."""
+    tree = ast.parse(source, path)
+    if _Importer.watcher is not None:
+        tree = ast.fix_missing_locations(_Importer.watcher.visit(tree))
+    return compile(tree, path, "exec")
+
+
+def _no_watchdog(*_):
+    raise RuntimeError("can't start new thread")
 
 
 def import_watched():
@@ -161,16 +178,25 @@ def import_watched():
     os.environ["LIFEGUARD_PURE"] = "1"
     _Importer.watcher = _Watcher()
     sys.meta_path.insert(0, _Importer)
-    from lifeguard._core import background, node, parking
+    from lifeguard import _stdlib, call  # noqa: F401
+    from lifeguard._core.background import spawn
+    from lifeguard._gate.twin import records, transition
 
-    assert math.isinf(parking.LONGEST_SLEEP)
-    stand_ins = {
-        id(time): SimpleNamespace(monotonic=scheduler.now, sleep=scheduler.pause),
-        id(queue.SimpleQueue): scheduler.Bell,
-        id(background.spawn): scheduler.spawn,
-    }
-    for name, module in list(sys.modules.items()):
-        if name.startswith("lifeguard._core."):
-            found = {key: stand_ins.get(id(value)) for key, value in vars(module).items()}
-            vars(module).update({key: value for key, value in found.items() if value is not None})
-    node.Node.__hash__ = (0).__hash__  # a set's order must not depend on addresses
+    never_look_again()
+    replace(time.monotonic, scheduler.now)
+    replace(time.sleep, scheduler.pause)
+    replace(queue.SimpleQueue, scheduler.Queue)
+    replace(spawn, scheduler.spawn)
+    replace(_stdlib.RLock, scheduler.RLock)
+    _stdlib.RLock = _thread.RLock  # the twin's mutex
+    replace(_stdlib.start_new_thread, _no_watchdog)
+
+    class Process(transition._Process):
+        """Each race runs in a forked child, which makes a new one."""
+
+        def __init__(self, generation):
+            super().__init__(generation)
+            self.mutex, self.leases = scheduler.GateMutex(self.mutex), _contain({})
+
+    transition._Process = Process
+    records.Node.__hash__ = (0).__hash__  # a set's order must not depend on addresses
