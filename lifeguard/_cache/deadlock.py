@@ -23,7 +23,8 @@ def pinned_by(
         held[task_of(holder)].add(entry)
     pinned = {wait: set(held[wait.stalls]) for wait in waits if not wait.is_over}
     for wait, entries in pinned.items():
-        if (loader := wait.loader) is not None and loader in charged and not loader.is_loaded:
+        loader = wait.loader
+        if loader is not None and loader in charged and (loader.is_leaving or not loader.is_loaded):
             entries.update(each for each in (loader, loader.replaces) if each in charged and each)
     return pinned
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from math import inf
 from time import monotonic
@@ -31,7 +32,7 @@ from .._kinds.slot import Slot
 from .ledger import Ledger, stamp_of
 from .policy import Usage
 from .settings import Size
-from .wait import Wait, current_holder
+from .wait import Wait, current_holder, working_for
 
 _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up in leaving
 
@@ -220,7 +221,9 @@ class Entry:
 
     def close_contents(self) -> None:
         if self._charge is not None and not self._charge.closed:
-            self._charge.close(cancel=False, wait=False)
+            context = copy_context()
+            context.run(working_for.set, self)
+            context.run(self._charge.close, cancel=False, wait=False)
 
     @property
     def was_interrupted(self) -> bool:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 current_holder: Callable[[], Holder] = gate.current_holder
 
-# The entry whose `size` or `load` is running in this context.
+# The entry whose `size`, `load` or destructor is running in this context.
 working_for: ContextVar[Entry | None] = ContextVar("lifeguard.cache", default=None)
 
 

@@ -205,6 +205,20 @@ def test_a_destructor_counts_until_it_returns_and_one_that_fails_frees_the_room(
     assert "stuck" in caplog.text
 
 
+def test_a_destructor_does_not_wait_for_its_own_room():
+    def free(key):
+        if key == "a":
+            with pytest.raises(BusyError):
+                cache.lease("c", timeout=LIMIT)
+            refused.append(key)
+
+    refused = []
+    with Cache(lambda key: Handle(key, free), budget=1) as cache:
+        cache.lease("a").release()
+        cache.lease("b").release()
+        assert refused == ["a"]
+
+
 def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
     monkeypatch.setattr(miss, "_STALL", 0)
     monkeypatch.setattr(miss, "_PAUSE", 0.01)
