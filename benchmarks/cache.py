@@ -123,14 +123,14 @@ def filled(entries):
 
 
 def compare_sizes(few, number=20_000):
-    def timer(cache, entries):
-        keys = random.Random(0).choices(range(entries), k=number)
+    def timer(cache):
+        keys = random.Random(0).choices([entry.key for entry in cache.stats().entries], k=number)
         scope = {"cache": cache, "keys": keys}
         hits = timer_of("for key in keys:\n    with cache.lease(key): pass", scope)
         return lambda: hits.timeit(1) / number
 
     with filled(10 * few) as large, filled(few) as small:
-        return ratio(timer(large, 10 * few), timer(small, few))
+        return ratio(timer(large), timer(small))
 
 
 def miss_time(entries, number=200):
