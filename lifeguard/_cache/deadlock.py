@@ -13,7 +13,7 @@ from .wait import Wait, stack_of, task_of
 def pinned_by(
     waits: Iterable[Wait], charged: Collection[Entry], ledger: Ledger
 ) -> dict[Wait, set[Entry]]:
-    """For each wait, the entries that cannot be destroyed until it ends."""
+    """For each wait that holds anything, the entries that cannot be destroyed until it ends."""
     held: defaultdict[Hashable, set[Entry]] = defaultdict(set)
     # In this order, since one who is owed a lease takes it before ending its wait.
     holds = [(entry, wait.holder) for entry in charged for wait in entry.owed if wait.is_answered]
@@ -21,7 +21,8 @@ def pinned_by(
     for entry, holder in holds:
         held[stack_of(holder)].add(entry)
         held[task_of(holder)].add(entry)
-    pinned = {wait: set(held[wait.stalls]) for wait in waits if not wait.is_over}
+    holding = [wait for wait in waits if wait.stalls in held or wait.loader is not None]
+    pinned = {wait: set(held[wait.stalls]) for wait in holding if not wait.is_over}
     for wait, entries in pinned.items():
         loader = wait.loader
         if loader is not None and loader in charged and (loader.is_leaving or not loader.is_loaded):

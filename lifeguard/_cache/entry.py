@@ -34,6 +34,7 @@ from .policy import Usage
 from .settings import Size
 from .wait import Wait, current_holder, working_for
 
+_SUSPENDS = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up in leaving
 
 
@@ -41,9 +42,10 @@ class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
         "_charge", "_contents", "_door", "_entrance", "_is_released", "_ledger", "_old_door",
-        "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "error", "expected_until", "given",
-        "has_opened", "idle_limit", "is_leaving", "is_loaded", "is_retired", "is_sized", "key",
-        "label", "last_busy", "replaces", "since", "size", "usage", "waits",
+        "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "asked_at", "error",
+        "expected_until", "given", "has_opened", "idle_limit", "is_leaving", "is_loaded",
+        "is_retired", "is_sized", "key", "label", "last_busy", "replaces", "since", "size", "usage",
+        "waits",
     )  # fmt: skip
 
     # These exist once it has loaded.
@@ -68,7 +70,7 @@ class Entry:
         self.has_opened = False  # to hits
         self.is_leaving = False
         self.is_retired = False  # its entrance has been closed
-        self.since = monotonic()
+        self.asked_at = self.since = monotonic()
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
 
         self._charge: Handle[Any] | None = None
@@ -255,7 +257,10 @@ def _clear_frames(error: BaseException) -> None:
     """A caller may keep the error, which must not keep a half-built model through its traceback."""
     errors, seen = [error], {id(error)}
     for each in errors:
-        traceback.clear_frames(each.__traceback__)
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            if not frame.f_code.co_flags & _SUSPENDS:  # clearing one of those would close it
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
         for other in (each.__cause__, each.__context__, *getattr(each, "exceptions", ())):
             if isinstance(other, BaseException) and id(other) not in seen:
                 seen.add(id(other))

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from contextvars import Context
 from functools import partial
-from math import inf
+from math import inf, ulp
 from queue import Empty
 from time import monotonic
 from typing import Any, Literal, TypeAlias
@@ -182,12 +182,12 @@ class Keeper:
         # A reload shares no load that has begun, which may have read what has since changed.
         elif entry is None or (wait.is_reload and entry in self._loading):
             entry = self._enqueue(wait, entry or current)
+        elif wait.is_reload and self.settings.has_functions and wait.loader is not entry:
+            entry = self._measure_again(wait, entry)
         elif not wait.is_reload and entry.replaces in self._loading:
             entry = entry.replaces
         assert entry is not None
-        wait.entry, entry.waits[wait] = entry, None
-        if wait.is_over:  # and `withdraw` may have come too early to find it there
-            entry.waits.pop(wait, None)
+        _attach(wait, entry)
         if not wait.is_reload:
             self.last_use = None
             self._policy.use(entry.usage)
@@ -211,6 +211,15 @@ class Keeper:
             self._measure(entry)
         return entry
 
+    def _measure_again(self, wait: Wait, stale: Entry) -> Entry:
+        """A new entry for one in line, whose size may be that of what has since changed."""
+        del self.line[stale]
+        entry = self._enqueue(wait, stale.replaces)
+        entry.usage = stale.usage
+        for other in stale.waits.copy():
+            _attach(other, entry)
+        return entry
+
     def _start(self, work: Callable[[Entry], None], entry: Entry) -> None:
         def run() -> None:
             working_for.set(entry)
@@ -223,8 +232,8 @@ class Keeper:
         _aside(run, f"lifeguard load of {entry.label}")
 
     def _measure(self, entry: Entry) -> None:
-        entry.idle_limit = self.settings.idle(entry.key)
-        entry.size = self.settings.size(entry.key)
+        entry.idle_limit = self.settings.idle(entry.key, entry.label)
+        entry.size = self.settings.size(entry.key, entry.label)
         entry.is_sized = True
 
     def _load(self, entry: Entry) -> None:
@@ -331,6 +340,8 @@ class Keeper:
 
     def _is_too_large(self, entry: Entry) -> bool:
         budget, old = self.settings.budget, entry.replaces
+        if old is None and entry.size <= budget:
+            return False
         subject = f"{entry.label} has size {plain(entry.size)}"
         if entry.size > budget:
             entry.error = ValueError(f"{subject}, which is over the budget of {plain(budget)}")
@@ -364,18 +375,24 @@ class Keeper:
         """True if a load is left waiting for busy entries."""
         now, budget = monotonic(), self.settings.budget
         free = spare = budget - self._used  # now, and once what is expected to leave has left
+        kept: set[Entry] = set()
         for entry in self.leaving.copy():
             if entry in self.charged and entry not in pinned:
                 if now < entry.expected_until:
                     spare += entry.size
                 elif not entry.leases:  # kept by a share or a view, perhaps for good
-                    pinned.add(entry)
+                    kept.add(entry)
 
         # A load that is short of room holds up those behind it, or small ones could starve it. But
         # not if it cannot fit whatever is evicted: it may be waiting for one of their callers.
         is_short = False
         for entry in line:
-            is_next = not (is_short and entry.size) and fits_beside(entry, pinned, budget)
+            if is_short and entry.size and entry.waits:
+                continue
+            is_next = not (is_short and entry.size) and fits_beside(entry, pinned | kept, budget)
+            is_behind_shares = kept and not is_next and fits_beside(entry, pinned, budget)
+            if is_behind_shares and entry.waits and spare == free:
+                spare += self._evict_a_sharer(kept, {entry.replaces, *pinned})
             if is_next and entry.size > max(0, spare):
                 spare += self._evict(entry.size - spare, {entry.replaces, *pinned})
             if not entry.waits and (not is_next or entry.size > spare):
@@ -386,6 +403,12 @@ class Keeper:
                 is_short = is_short or entry.size > spare
                 free, spare = max(0, free - entry.size), spare - entry.size
         return is_short
+
+    def _evict_a_sharer(self, kept: set[Entry], spared: set[Entry | None]) -> Size:
+        """The share that keeps a closed entry may belong to any entry from before that close."""
+        closed_by = max(entry.expected_until for entry in kept)
+        spared.update(entry for entry in self.serving.values() if entry.asked_at > closed_by)
+        return self._evict(ulp(0), spared)
 
     def _evict(self, shortfall: Size | float, spared: set[Entry | None]) -> Size:
         """Dismiss entries of at least this size in all, or else none. Returns their size."""
@@ -400,6 +423,12 @@ class Keeper:
             self.dismiss(entry, "room")
             self._wakes.put(None)
         return sum(entry.size for entry in victims)
+
+
+def _attach(wait: Wait, entry: Entry) -> None:
+    wait.entry, entry.waits[wait] = entry, None
+    if wait.is_over:  # and `withdraw` may have come too early to find it there
+        entry.waits.pop(wait, None)
 
 
 def _aside(work: Callable[[], object], name: str = "lifeguard cache") -> None:

@@ -31,11 +31,11 @@ class Settings:
         self._idle = idle if callable(idle) else seconds(idle, "idle")
         self.has_functions = size is not None or callable(idle)
 
-    def size(self, key: object) -> Size:
-        return 1 if self._size is None else _exact(self._size(key), f"size({key!r})")
+    def size(self, key: object, label: str) -> Size:
+        return 1 if self._size is None else _exact(self._size(key), f"size({label})")
 
-    def idle(self, key: object) -> float:
-        return seconds(self._idle(key), f"idle({key!r})") if callable(self._idle) else self._idle
+    def idle(self, key: object, label: str) -> float:
+        return seconds(self._idle(key), f"idle({label})") if callable(self._idle) else self._idle
 
 
 def plain(size: Size | float) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from time import monotonic
@@ -19,6 +20,17 @@ current_holder: Callable[[], Holder] = gate.current_holder
 working_for: ContextVar[Entry | None] = ContextVar("lifeguard.cache", default=None)
 
 
+class _Labels(reprlib.Repr):
+    """A key may be a whole model, and its label goes into names and messages."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 200
+
+    def repr_bytes(self, key: bytes, level: int) -> str:
+        return repr(key[:40]) + "..." * (len(key) > 40)
+
+
 class Wait:
     """The caller sets `is_over`. The keeper sets `entry`, and answers once."""
 
@@ -26,7 +38,7 @@ class Wait:
         self, key: Hashable, wake: Callable[[], object], is_reload: bool, is_async: bool
     ) -> None:
         self.key, self.wake, self.is_reload = key, wake, is_reload
-        self.label = repr(key)
+        self.label = _Labels().repr(key)
         self.began = monotonic()
         self.holder = current_holder()
         self.stalls = task_of(self.holder) if is_async else stack_of(self.holder)

@@ -193,6 +193,31 @@ def test_the_error_of_a_load_keeps_none_of_its_memory():
     assert not alive and caught.value.__cause__
 
 
+def test_a_failed_load_does_not_close_a_generator_that_its_error_came_through():
+    def errors():
+        while True:
+            try:
+                raise OSError("truncated")
+            except OSError as error:
+                yield error
+
+    def load(key):
+        raise next(source)
+
+    source = errors()
+    with Cache(load, budget=1) as cache:
+        for _ in range(2):
+            with pytest.raises(OSError):
+                cache.lease("a")
+
+
+@pytest.mark.parametrize("key", [bytes(10**6), "a" * 10**6, (1, bytes(10**6))], ids=type)
+def test_a_long_key_is_named_briefly(key):
+    with Cache(id, budget=1, size=lambda key: -1) as cache, pytest.raises(ValueError) as caught:
+        cache.lease(key)
+    assert len(str(caught.value)) < 300
+
+
 def test_a_failure_that_nobody_hears_is_logged(store, caplog):
     gate = store.hold("a")
     store.broken.add("a")

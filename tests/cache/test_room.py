@@ -173,6 +173,32 @@ def test_a_share_counts_until_it_is_closed_and_others_are_evicted_meanwhile(stor
     assert store.peak == 2
 
 
+def test_an_idle_entry_is_evicted_for_the_share_that_it_keeps(store):
+    def load(key):
+        if key != "adapter":
+            return store.load(key)
+        with cache.lease("big") as base:
+            return base.handle.share()
+
+    with Cache(load, budget=3, size=store.size) as cache:
+        cache.lease("adapter").release()
+        cache.evict("big")
+        assert use(cache, "big", timeout=LIMIT).version == 2
+
+
+def test_a_reload_does_not_settle_for_a_size_from_before_it(store):
+    with store.cache(3) as cache:
+        held = lease_elsewhere(cache, "huge")
+        caller = in_thread(use, cache, "a")
+        until_in_line(cache, "a")
+        store.sizes["a"] = 2
+        reloading = in_thread(cache.reload, "a")
+        until(lambda: [entry.size for entry in cache.stats().entries] == [3, 2])
+        held.release()
+        reloading.result(LIMIT), caller.result(LIMIT)
+        assert cache.stats().used == store.used == 2
+
+
 def test_a_view_counts_until_it_is_dropped():
     memory, freed = ctypes.create_string_buffer(8), []
     with Cache(lambda key: Handle(ctypes.addressof(memory), freed.append), budget=1) as cache:
