@@ -7,6 +7,7 @@ stand still. Work that lifeguard gives to a new thread is done at the end of the
 import atexit
 import ctypes
 import gc
+import signal
 import sys
 import threading
 import traceback
@@ -214,6 +215,15 @@ class Machine(RuleBasedStateMachine):
         change_model = partial(self.model.need, reference.resource, key, other)
         if not _is_tangled([other], reference.heirs):
             self.relink(reference, other, change, change_model)
+
+    @with_handles
+    @rule(which=picks, other=picks, leased=picks)
+    def remove_a_need_during_a_call(self, which, other, leased):
+        self.need(which, True, other)
+        self.agrees_with_the_model()
+        self.lease(leased, False)
+        self.agrees_with_the_model()
+        self.need(which, True, None)
 
     @with_handles
     @rule(which=picks, to=picks)
@@ -427,6 +437,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def fork(self):
         def in_child():
+            signal.alarm(LIMIT)
             before, held = self.ledger.events[:], self.model.held
             lease = {each.name: partial(each.handle.lease, handoff=True) for each in held}
             if usable := [name for name in lease if not _raises(ClosedError, lease[name])]:

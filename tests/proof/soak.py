@@ -19,6 +19,7 @@ from lifeguard import BusyError, ClosedError
 
 from .failure import Failure
 from .ledger import Ledger, Resource
+from .patching import never_look_again
 
 THREADS, STEPS = 4, 60
 
@@ -196,6 +197,7 @@ def _call_both(first, second):
 def run(seconds, number):
     """Returns the number of operations. `number` seeds their choice, but not their timing."""
     sys.setswitchinterval(1e-5)
+    never_look_again()
     deadline = time.monotonic() + seconds
     for rounds in itertools.count(1):
         round_ = Round()

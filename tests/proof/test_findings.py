@@ -258,3 +258,22 @@ def test_a_greenlet_ends_its_own_block_of_a_limit():
         print([holder.greenlet() is second for holder in limit._holders()])
     """
     assert run_clean(code) == ["[True]"]
+
+
+def test_a_refused_lease_in_a_forked_child_admits_none_of_the_parents_waiters():
+    code = """
+        import contextlib, os, threading, warnings, lifeguard
+        from tests.waiting import until
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+        handle = lifeguard.Handle(1, None, lock=(limit := lifeguard.Limit(1)))
+        with handle.lease():
+            threading.Thread(target=handle.lease).start()
+            until(lambda: limit._waiting)
+            if os.fork() == 0:
+                with contextlib.suppress(lifeguard.ForkedError):
+                    handle.lease()
+                os._exit(handle.leases)
+            print(os.wait()[1])
+    """
+    assert run_clean(code) == ["0"]

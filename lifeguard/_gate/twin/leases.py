@@ -109,7 +109,7 @@ def end(lease: LeaseRecord, keep_lock: bool = False) -> None:
 @adds
 def bypass_lock(lease: LeaseRecord) -> None:
     """Let a lease that is in line do without its lock."""
-    if lease.lock is not None and lease in lease.lock._queue:
+    if is_in_line(lease) and lease.lock is not None:
         del lease.lock._queue[lease]
         lease.lock = None
         hold(lease)
@@ -161,6 +161,7 @@ def _first(leases: dict[LeaseRecord, Any]) -> LeaseRecord:
 def _leave_lock(lease: LeaseRecord) -> None:
     if (lock := lease.lock) is None:
         return
+    lock._inherit()
     lock._queue.pop(lease, None)
     lock._granted.pop(lease, None)
     while lock._queue:
