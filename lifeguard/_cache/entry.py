@@ -165,6 +165,11 @@ class Entry:
         return sum(door.leases for door in {self._door, self._old_door}) if self.is_loaded else 0
 
     @property
+    def is_draining(self) -> bool:
+        """Whether it has leases, or its handle has calls that outlived theirs."""
+        return self.is_loaded and bool(self.leases or self.given.leases)
+
+    @property
     def owed(self) -> list[Wait]:
         """Those who waited for it, and have yet to take their lease."""
         return [wait for wait in self.waits.copy() if not wait.is_reload]

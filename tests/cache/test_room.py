@@ -114,6 +114,17 @@ def test_small_loads_cannot_starve_a_large_one(store):
     assert [model.key for model in store.models] == ["a", "big", "b"]
 
 
+def test_nor_can_they_while_a_call_outlives_its_lease(store):
+    with store.cache(2) as cache:
+        call = use(cache, "a").handle.lease(handoff=True)
+        large = in_thread(use, cache, "big")
+        until(lambda: ("a", "closing") in states(cache))
+        with pytest.raises(DeadlineError):
+            cache.lease("b", timeout=0.3)
+        call.release()
+        large.result(LIMIT)
+
+
 def test_an_entry_serves_its_waiters_before_it_is_evicted(store):
     gate = store.hold("a")
     with store.cache(1) as cache:
