@@ -1,7 +1,9 @@
 """What differs between platforms for the tests: signals, and which tests cannot run.
 
 `send_signal` signals this process as if from outside, and `killed_by` is the status if that ends
-it. `conftest.py` skips the tests listed here. A pattern is matched against a test's id, less its
+it. INTERRUPTED is the status after an uncaught KeyboardInterrupt. C_LIBRARY is for `ctypes.CDLL`.
+
+`conftest.py` skips the tests listed here. A pattern is matched against a test's id, less its
 leading "tests/".
 """
 
@@ -12,12 +14,14 @@ import sys
 from fnmatch import fnmatchcase
 
 if sys.platform == "win32":
+    C_LIBRARY, INTERRUPTED = "ucrtbase", 0xC000013A
     send_signal = signal.raise_signal  # os.kill would end the process outright
 
     def killed_by(number):
         return 3
 
 else:
+    C_LIBRARY, INTERRUPTED = None, -signal.SIGINT
 
     def send_signal(number):
         os.kill(os.getpid(), number)
@@ -27,9 +31,19 @@ else:
 
 
 _WINDOWS = {
-    "Windows has no fork": ["*fork*"],
+    "Windows has no fork": ["*fork*", "cli/test_run.py::test_child_processes_work*"],
+    "it reads Linux's /proc": [
+        "core/test_handle.py::test_import_loads_only_the_standard_library*",
+        "core/test_lease.py::test_new_thread_is_not_mistaken_for_a_dead_holder",
+        "requests/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
+    ],
+    "Windows cannot signal one thread": ["core/test_signals.py::test_signal_while_joining_threads"],
+    "Windows refuses the stack size that makes threads fail": ["*test_with_no_thread_to_be_had*"],
+    "Windows cannot watch fds or maps": ["audit/watch/test_fds.py*", "audit/watch/test_maps.py*"],
     "Windows has no interval timer": [
         "core/test_collector.py::test_collector_callbacks_do_not_swallow_ctrl_c*",
+        "core/test_lease.py::test_*ctrl_c_*",
+        "requests/test_process.py::test_control_an_ordinary_exit_method*",
         "*ctrl_c_at_any_instant*",
         "requests/test_process.py::test_a_signal_handler_may_close*",
     ],

@@ -1,9 +1,8 @@
-import signal
-
 import pytest
 
 from tests.children import run, run_clean
 from tests.core.scripts import script
+from tests.platforms import INTERRUPTED
 
 
 def test_exit_drains_then_destroys_and_keeps_the_status():
@@ -122,7 +121,7 @@ def test_lease_pinned_by_the_last_traceback_does_not_stall_the_exit():
         interrupted()
     """
     result = run(script(code))
-    assert (result.returncode, result.stdout) == (-signal.SIGINT, "a\n")
+    assert (result.returncode, result.stdout) == (INTERRUPTED, "a\n")
 
 
 def test_earlier_atexit_hook_sees_closed_handles_and_can_make_new_ones():
@@ -132,7 +131,9 @@ def test_earlier_atexit_hook_sees_closed_handles_and_can_make_new_ones():
 
 CHURN = """
     import ctypes
-    libc = ctypes.CDLL(None)
+    from tests.platforms import C_LIBRARY
+    libc = ctypes.CDLL(C_LIBRARY)
+    libc.strdup = libc["_strdup" if os.name == "nt" else "strdup"]
     libc.malloc.restype = ctypes.c_void_p
     libc.free.argtypes = [ctypes.c_void_p]
     libc.strdup.restype = ctypes.c_void_p

@@ -11,7 +11,8 @@ import pytest
 
 from lifeguard import ClosedError, Handle, guarded
 
-# An audit would send these calls down the slow path.
+# An audit would send these calls down the slow path.from tests.platforms import C_LIBRARY
+
 pytestmark = pytest.mark.lifeguard(allow=["*"])
 
 
@@ -52,7 +53,7 @@ def test_binds_only_if_the_function_does():
     class Number:
         handle = Handle(-3, None)
         doubled = guarded(lambda value: 2 * value)
-        c_abs = guarded(ctypes.CDLL(None).abs)
+        c_abs = guarded(ctypes.CDLL(C_LIBRARY).abs)
 
     number = Number()
     with number.handle:

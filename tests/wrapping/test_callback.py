@@ -182,7 +182,8 @@ def test_a_ctrl_c_that_is_pending_as_c_calls_gives_zero(emitter_path):
         from tests.wrapping.emitter import LISTENER, Binding
         binding = Binding(sys.argv[1], "ctypes")
         binding.c.set_logger(binding.library.callback(LISTENER, lambda event: event))
-        steps = (ctypes.CDLL(None)["raise"], binding.raw.log_event), (int(signal.SIGINT), 7)
+        from tests.platforms import C_LIBRARY
+        steps = (ctypes.CDLL(C_LIBRARY)["raise"], binding.raw.log_event), (int(signal.SIGINT), 7)
         print(list(map(operator.call, *steps)))  # no bytecode comes between the two
     """
     result = run(code, emitter_path)

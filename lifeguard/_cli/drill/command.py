@@ -28,7 +28,9 @@ def run(args: argparse.Namespace) -> int:
         if conflict := builds.conflict():
             print(f"lifeguard drill: warning: {conflict}", file=sys.stderr)
         _check_requirements(args.model)
-        with tempfile.TemporaryDirectory(prefix="lifeguard-drill-") as folder:
+        # Windows cannot delete a file that some process which a trial started still has open.
+        scratch = tempfile.TemporaryDirectory(prefix="lifeguard-drill-", ignore_cleanup_errors=True)
+        with scratch as folder:
             plan = Plan(
                 model=BUILTIN_MODEL if args.model is None else args.model,
                 dimensions=dict(args.dim),
