@@ -10,9 +10,9 @@ import cffi
 import pytest
 
 from lifeguard import ClosedError, Handle, guarded
+from tests.platforms import C_LIBRARY
 
-# An audit would send these calls down the slow path.from tests.platforms import C_LIBRARY
-
+# An audit would send these calls down the slow path.
 pytestmark = pytest.mark.lifeguard(allow=["*"])
 
 

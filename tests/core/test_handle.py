@@ -337,7 +337,7 @@ def test_errors_are_in_one_family():
 
 def test_import_loads_only_the_standard_library_and_starts_no_thread():
     code = """
-        import os, sys
+        import os, sys, traceback  # 3.15's imports a module that it does not list
         before = set(sys.modules)
         import lifeguard
         new = {name.partition(".")[0] for name in set(sys.modules) - before}
