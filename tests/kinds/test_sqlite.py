@@ -32,7 +32,7 @@ PROGRAM = """
         stepping.wait()
         db.close() if guarded else (finalize(query), close(db))
         thread.join()
-        assert codes == [9]  # SQLITE_INTERRUPT
+        assert codes == [9] or not guarded  # SQLITE_INTERRUPT; the control goes on until it crashes
     raw.sqlite3_memory_used.restype = ctypes.c_int64
     print(raw.sqlite3_memory_used())
 """
