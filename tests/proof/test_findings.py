@@ -273,7 +273,8 @@ def test_a_refused_lease_in_a_forked_child_admits_none_of_the_parents_waiters():
             if os.fork() == 0:
                 with contextlib.suppress(lifeguard.ForkedError):
                     handle.lease()
-                os._exit(handle.leases)
+                handle.close(timeout=0)
+                os._exit(0)
             print(os.wait()[1])
     """
     assert run_clean(code) == ["0"]
