@@ -67,7 +67,7 @@ def sanitized(tmp_path_factory):
         "leaks",
         "machine --examples 30",
         "soak --seconds 3",
-        "inject cancelled_lease limited_lease close_without_waiting transfer --frames 1",
+        "inject --intruder interrupt --intruder collect_leases --frames 1",
     ],
     ids=lambda command: command.split()[0],
 )

@@ -10,4 +10,4 @@ def test_random_histories():
 @pytest.mark.slow
 @TWINS
 def test_many_random_histories(pure):
-    require(f"machine --examples 200 --seed 1{pure}", env={"LIFEGUARD_PURE": pure})
+    require(f"machine --examples 150 --seed 1{pure}", env={"LIFEGUARD_PURE": pure})

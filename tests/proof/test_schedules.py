@@ -44,8 +44,9 @@ def test_two_races_with_two_preemptions():
     [(EDGES, 3), (OTHERS, 2), (CROWDED, 1)],
     ids=["edges", "others", "crowded"],
 )
-def test_in_depth(names, preemptions):
-    require(f"explore --preemptions {preemptions} {' '.join(names)}")
+@pytest.mark.parametrize("quarter", range(4))
+def test_in_depth(names, preemptions, quarter):
+    require(f"explore --preemptions {preemptions} {' '.join(names[quarter::4])}")
 
 
 @pytest.mark.slow
