@@ -5,11 +5,10 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
+from ._awaitables import ashutdown
 from ._cache import Cache
 from ._calls import Deadline, acall, call, deadline, submit
-from ._core.awaitables import ashutdown
 from ._core.exit import exiting, set_exit_timeout
-from ._core.guarded import guarded
 from ._core.lock import Limit, Lock
 from ._core.shutdown import ShutdownReport, shutdown
 from ._core.signals import close_on_signals
@@ -30,6 +29,7 @@ from ._kinds.pool import ThreadPool
 from ._kinds.proxy import proxy
 from ._kinds.slot import Slot
 from ._kinds.status import StatusKind
+from ._wrapping.guarded import guarded
 
 __all__ = [
     "ACCELERATED",

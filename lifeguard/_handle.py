@@ -20,11 +20,9 @@ from typing import (
     TypeVar,
 )
 
-from ._core import edges
-from ._core.awaitables import AsyncLease, aclose, take_lease
+from ._awaitables import AsyncLease, aclose, take_lease
 from ._core.cancel import cancel_calls
 from ._core.close import close
-from ._core.guarded import as_destructor, libraries_of
 from ._core.link import Status, link, on_ownerless
 from ._core.lock import AnyLock, Limit, Lock
 from ._core.node import Node, ScopeNode, ShareNode, find_handle, require_node
@@ -42,11 +40,13 @@ from ._core.options import (
     seconds,
     wrong_type,
 )
-from ._core.pointers import own_value, taking_whole
 from ._core.policy import lease_without_lock
 from ._gate import Lease, gate
 from ._gate.terms import CALLBACK, DETACHED, DONE, TRANSFERRED
+from ._wrapping import edges
 from ._wrapping.callback import callback
+from ._wrapping.guarded import as_destructor, libraries_of
+from ._wrapping.pointers import own_value, taking_whole
 from ._wrapping.view import view
 
 T_co = TypeVar("T_co", covariant=True)

@@ -21,11 +21,11 @@ from queue import Empty
 from time import monotonic
 from typing import Any, Literal, TypeAlias
 
-from .._core.background import spawn
 from .._core.log import log
 from .._errors import BusyError, ClosedError
 from .._handle import Handle, HandleLike
 from .._stdlib import SimpleQueue, get_ident
+from .._threads.background import spawn
 from .deadlock import find_deadlock, fits_beside, pinned_by
 from .entry import Entry
 from .ledger import Ledger

@@ -5,10 +5,10 @@ from time import monotonic
 from typing import Any
 
 from .._core.log import log
-from .._core.waiter import AsyncWaiter, Waiter
 from .._errors import DeadlineError
 from .._gate import Lease
 from .._gate.request import current_request
+from .._threads.waiter import AsyncWaiter, Waiter
 from .keeper import Keeper
 from .stats import describe_occupants
 from .wait import Wait, current_holder

@@ -16,9 +16,9 @@ from queue import Empty
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
-from .._core.background import spawn
 from .._core.process import in_forked_child
 from .._stdlib import SimpleQueue
+from .._threads.background import spawn
 from .workers import workers
 
 _Entry: TypeAlias = list[Any]  # [when, serial, alarm], with None for an alarm that is forgotten

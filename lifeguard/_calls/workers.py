@@ -15,10 +15,10 @@ from contextlib import suppress
 from queue import Empty
 from typing import Any, TypeAlias
 
-from .._core.background import spawn
 from .._core.log import log
 from .._core.process import in_forked_child
 from .._stdlib import SimpleQueue
+from .._threads.background import spawn
 
 Task: TypeAlias = Callable[[], object]
 

@@ -10,13 +10,13 @@ from .._gate import gate
 from .._gate.request import current_request
 from .._gate.terms import DETACHED, HOOK, Hook
 from .._stdlib import sleep
-from .background import spawn
+from .._threads.background import spawn
+from .._threads.interrupts import always, require_stack
+from .._threads.waiter import Waiter
 from .collector import in_collector
-from .interrupts import always, require_stack
 from .log import log
 from .node import Node, above, below, owned
 from .process import in_forked_child, process
-from .waiter import Waiter
 from .waiting import Wait, describe, stands_still
 
 T = TypeVar("T")

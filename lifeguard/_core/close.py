@@ -14,6 +14,7 @@ from time import monotonic
 from .._errors import BusyError, DestroyError
 from .._gate import gate
 from .._gate.terms import ABANDONED, Reentered
+from .._threads.waiter import Waiter
 from .cancel import Canceller
 from .collector import in_collector
 from .failures import Failure, awaited, is_interrupted, raise_failures, settle_failures
@@ -21,7 +22,6 @@ from .log import log
 from .node import Node, owned
 from .process import process
 from .sweep import Obstacle, Sweep, is_busy, mark
-from .waiter import Waiter
 from .waiting import Wait, describe, is_leased_by, stands_still
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from .._gate import gate
 from .._gate.holder import Holder
 from .._gate.terms import PIN
+from .._threads.interrupts import always, require_stack
 from .collector import Resume, as_collector, in_collector
-from .interrupts import always, require_stack
 from .options import Place
 from .process import process
 

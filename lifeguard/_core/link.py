@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from .._gate import gate
 from .._gate.terms import CLEANUP, PIN, Reentered
+from .._threads.interrupts import always
 from .close import close_logging_errors
 from .collector import as_collector
 from .failures import Failure, settle_failures
-from .interrupts import always
 from .log import log
 from .node import Node, is_cut_off, silent_end
 from .options import StatusFunctions

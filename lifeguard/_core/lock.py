@@ -16,10 +16,10 @@ from .._gate import gate
 from .._gate.holder import on_event_loop
 from .._gate.request import current_request
 from .._gate.terms import DESTROYING, HOOK
+from .._threads.waiter import AsyncWaiter, Waiter
 from .deferral import Deferred
 from .node import above, acting
 from .options import wrong_type
-from .waiter import AsyncWaiter, Waiter
 from .waiting import Wait, describe, is_locked_by, stands_still
 
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from .._stdlib import is_held_here, logging_lock
-from .background import spawn
+from .._threads.background import spawn
 from .collector import in_collector
 from .process import in_forked_child
 

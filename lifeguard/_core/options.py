@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._gate.holder import on_event_loop
-from .background import spawn
+from .._threads.background import spawn
 
 
 class Place(ABC):

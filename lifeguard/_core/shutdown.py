@@ -11,6 +11,7 @@ from time import monotonic
 
 from .._gate import gate
 from .._gate.terms import DESTROYING, DONE, INHERITED, Reentered
+from .._threads.waiter import Waiter
 from .cancel import Canceller
 from .close import close, describe_sweep, hand_over
 from .collector import in_collector
@@ -18,7 +19,6 @@ from .failures import awaited, is_interrupted, settle_failures
 from .node import Node, above, by_age, owned
 from .options import seconds
 from .sweep import Obstacle, Sweep, mark
-from .waiter import Waiter
 from .waiting import IsMine, Wait, is_leased_by, stands_still
 
 

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from .._stdlib import before_joining_threads, run_atexit_hooks, sleep
-from .background import spawn
+from .._threads.background import spawn
 from .collector import in_collector
 from .exit import afterwards, exit_timeout, run_exit
 from .log import log

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from .._gate import gate
 from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, INHERITED, PIN, Wake
-from .background import spawn
+from .._threads.background import spawn
+from .._threads.interrupts import require_stack
 from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
 from .failures import ErrandsFailures, Failure, awaited, settle_failures
-from .interrupts import require_stack
 from .log import log
 from .node import Node, by_age, owned
 from .options import OFF_LOOP, Place

@@ -11,12 +11,12 @@ from .._gate import gate
 from .._gate.holder import Holder, gevent_hub
 from .._gate.terms import CLEANUP, DESTROYING
 from .._stdlib import SimpleQueue, start_new_thread
+from .._threads.interrupts import always
+from .._threads.stacks import current_frames, format_stack
+from .._threads.waiter import AsyncWaiter, Waiter
 from .deferral import rescue
-from .interrupts import always
 from .log import log
 from .node import Node
-from .stacks import current_frames, format_stack
-from .waiter import AsyncWaiter, Waiter
 
 T = TypeVar("T")
 

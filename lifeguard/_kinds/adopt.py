@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .._core.close import close_logging_errors
-from .._core.edges import give_owner
 from .._core.link import on_ownerless
 from .._core.node import Node, require_node
 from .._core.options import check_function, wrong_type
 from .._handle import Handle, HandleLike
+from .._wrapping.edges import give_owner
 
 T = TypeVar("T")
 

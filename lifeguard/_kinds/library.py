@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from .._core.guarded import guard
 from .._core.node import Node
 from .._core.options import wrong_type
 from .._gate import gate
@@ -17,10 +16,11 @@ from .._gate.terms import DONE, PIN
 from .._handle import Handle, HandleLike, require_handle
 from .._stdlib import keep_forever
 from .._wrapping import cffi_objects
+from .._wrapping.guarded import guard
 from . import loader
 
 if TYPE_CHECKING:
-    from .._core.signature import Guarded
+    from .._wrapping.signature import Guarded
 
 _UNSET: Any = object()
 

@@ -13,16 +13,16 @@ from typing import Any, ParamSpec, TypeVar
 
 from .._core.cancel import without_rights
 from .._core.collector import in_collector
-from .._core.interrupts import always
 from .._core.log import log
 from .._core.node import Node
 from .._core.options import Background, Place, wrong_type
 from .._core.process import process
-from .._core.waiter import Waiter
 from .._gate import Lease, gate
 from .._gate.terms import PIN
 from .._handle import Handle, HandleLike
 from .._stdlib import SimpleQueue, get_ident, sleep, start_new_thread, threads_are_greenlets
+from .._threads.interrupts import always
+from .._threads.waiter import Waiter
 from . import os_threads
 
 P = ParamSpec("P")

@@ -12,14 +12,14 @@ from inspect import getattr_static, isfunction
 from math import inf
 from typing import Any, Generic, TypeVar
 
-from .._core.awaitables import AsyncLease, take_lease
+from .._awaitables import AsyncLease, take_lease
 from .._core.close import close
-from .._core.interrupts import always
 from .._core.node import Node, is_cut_off, owned, require_node, silent_end
 from .._errors import ClosedError
 from .._gate import Lease
 from .._gate.terms import DONE
 from .._handle import Closeable, Handle, HasHandle
+from .._threads.interrupts import always
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])

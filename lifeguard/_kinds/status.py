@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._core.guarded import libraries_of
 from .._core.link import while_pinned
 from .._core.options import StatusFunctions, wrong_type
-from .._core.pointers import own_value, taking_whole
 from .._gate.terms import CLEANUP
 from .._handle import Handle, HandleLike, require_handle
+from .._wrapping.guarded import libraries_of
+from .._wrapping.pointers import own_value, taking_whole
 
 S = TypeVar("S")
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
 from .._core.node import Node, above, by_age
-from .._core.stacks import current_frames
 from .._gate import gate
 from .._gate.terms import DONE, INHERITED, LeaseInfo
+from .._threads.stacks import current_frames
 from ._entry import Entry, describe_handle, describe_lease
 from ._recorder import Account, Origin, origin_of, this_thread
 

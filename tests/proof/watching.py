@@ -31,11 +31,15 @@ from .patching import never_look_again, replace
 _FILES = [
     path
     for pattern in (
+        "lifeguard/_awaitables.py",
         "lifeguard/_calls/*.py",
         "lifeguard/_core/**/*.py",
         "lifeguard/_gate/twin/*.py",
         "lifeguard/_handle.py",
         "lifeguard/_kinds/slot.py",
+        "lifeguard/_threads/*.py",
+        "lifeguard/_wrapping/edges.py",
+        "lifeguard/_wrapping/guarded.py",
         "tests/proof/ledger.py",
         "tests/proof/races/*.py",
     )
@@ -179,8 +183,8 @@ def import_watched():
     _Importer.watcher = _Watcher()
     sys.meta_path.insert(0, _Importer)
     from lifeguard import _stdlib, call  # noqa: F401
-    from lifeguard._core.background import spawn
     from lifeguard._gate.twin import records, transition
+    from lifeguard._threads.background import spawn
 
     never_look_again()
     replace(time.monotonic, scheduler.now)

@@ -206,7 +206,7 @@ def test_without_threads_each_call_fails_clearly_and_a_close_still_stops_the_que
     lines = run(
         """
         from concurrent.futures import ThreadPoolExecutor
-        from lifeguard._core import background
+        from lifeguard._threads import background
 
         def refuse(*_):
             raise RuntimeError("can't start new thread")

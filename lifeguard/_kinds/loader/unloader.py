@@ -10,9 +10,9 @@ import threading
 import time
 import weakref
 
-from ..._core.background import spawn
 from ..._core.collector import in_collector
 from ..._core.process import process
+from ..._threads.background import spawn
 from .. import os_threads
 from . import mappings
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..._core.guarded import guarded
 from ..._handle import Closeable, Handle
+from ..._wrapping.guarded import guarded
 
 if TYPE_CHECKING:
     from .family import Member

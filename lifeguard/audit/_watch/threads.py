@@ -5,8 +5,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from ..._core.background import OwnThread
 from ..._stdlib import DummyThread
+from ..._threads.background import OwnThread
 from . import births, native_threads
 from .kind import Census, Thing
 from .options import Options

@@ -8,6 +8,14 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
+from .._core.close import close_logging_errors
+from .._core.collector import as_collector
+from .._core.link import while_pinned
+from .._core.node import Node, ShareNode, owned
+from .._core.options import QUIET
+from .._core.process import forever
+from .._core.sweep import Sweep
+from .._core.waiting import describe
 from .._errors import BusyError
 from .._gate import gate
 from .._gate.terms import (
@@ -22,15 +30,7 @@ from .._gate.terms import (
     TRANSFERRED,
     Reentered,
 )
-from .close import close_logging_errors
-from .collector import as_collector
-from .interrupts import always
-from .link import while_pinned
-from .node import Node, ShareNode, owned
-from .options import QUIET
-from .process import forever
-from .sweep import Sweep
-from .waiting import describe
+from .._threads.interrupts import always
 
 _NEED, _INHERITED = object(), object()  # begin the keys of kept objects that are ours
 

@@ -7,12 +7,12 @@ from functools import partial, update_wrapper
 from inspect import unwrap
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from .._core.node import find_handle
+from .._core.options import check_function, runs_later, wrong_type
+from .._core.policy import cut_off, lease_without_lock
 from .._gate import gate
-from .interrupts import always
-from .node import find_handle
-from .options import check_function, runs_later, wrong_type
+from .._threads.interrupts import always
 from .pointers import declared_arguments, taking_whole, whole
-from .policy import cut_off, lease_without_lock
 
 if TYPE_CHECKING:
     from .signature import Guarded

@@ -11,21 +11,21 @@ from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from .._errors import DestroyError
-from .._gate import gate
-from .._gate.terms import CALL, Wake
-from .background import spawn
-from .cancel import Canceller
-from .close import close
-from .lock import await_in_line
-from .log import log
-from .node import Node, owned
-from .options import check_function, seconds
-from .policy import admitted
-from .shutdown import ShutdownReport, everything, shut_down
-from .sweep import mark
-from .waiter import AsyncWaiter
-from .waiting import IsMine, is_leased_by, is_locked_by, this_task
+from ._core.cancel import Canceller
+from ._core.close import close
+from ._core.lock import await_in_line
+from ._core.log import log
+from ._core.node import Node, owned
+from ._core.options import check_function, seconds
+from ._core.policy import admitted
+from ._core.shutdown import ShutdownReport, everything, shut_down
+from ._core.sweep import mark
+from ._core.waiting import IsMine, is_leased_by, is_locked_by, this_task
+from ._errors import DestroyError
+from ._gate import gate
+from ._gate.terms import CALL, Wake
+from ._threads.background import spawn
+from ._threads.waiter import AsyncWaiter
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

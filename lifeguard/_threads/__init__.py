@@ -1,0 +1,1 @@
+"""Starting, waking, interrupting and looking at threads. Nothing here knows of nodes."""
