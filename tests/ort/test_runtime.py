@@ -1,9 +1,9 @@
 """Runtime and its sessions, in this process. Unloading is tested in children."""
 
+import _ctypes
 import asyncio
 import contextlib
 import gc
-import math
 import weakref
 
 import numpy as np
@@ -226,7 +226,7 @@ def test_options_reach_onnx_runtime(plain, capfd):
         ({"threads": True}, TypeError, "threads"),
         ({"owner": "me", "unload": True}, TypeError, "owner"),
         ({"library": "/absent/libonnxruntime.so"}, OSError, "/absent/libonnxruntime.so"),
-        ({"library": math.__file__}, AttributeError, "OrtGetApiBase"),
+        ({"library": _ctypes.__file__}, AttributeError, "OrtGetApiBase"),
     ],
 )
 def test_bad_runtime(arguments, error, message):
