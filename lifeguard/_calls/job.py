@@ -53,10 +53,10 @@ class Job(Call):
 
     def start(self, executor: Executor | None, urgent: bool = False) -> None:
         """Queue the job. If this raises, it leaves no lease behind."""
-        if (request := current_request.get()) is not None:
-            request._raise_if_stopped()
         target, context, held = self._target, copy_context(), None
         try:
+            if (request := current_request.get()) is not None:
+                request._raise_if_stopped()
             # A signal handler's close cannot wait for a job that this thread has yet to queue.
             # A close never waits on a thread that holds one of the leases.
             held = hold(target)

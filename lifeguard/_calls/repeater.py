@@ -3,16 +3,19 @@
 On many libraries, an interrupt that comes before the native code has begun is lost. One that came
 after the lease had ended would hit somebody else's call.
 
-Each attempt is a lease's `on_cancel`, so that it may use a library that is closing, and does not
-wait for the Lock that the call holds.
+Each attempt runs as a hook, so that it may use a library that is closing, and does not wait for the
+Lock that the call holds. Only the first is a lease's `on_cancel`: any canceller may run one of
+those, and it would wait for our lock while we, holding that, waited for it to end.
 """
 
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from .._core.interrupts import always
 from .._core.log import log
-from .._gate import Lease
+from .._gate import Lease, gate
+from .._gate.terms import HOOK
 from .._stdlib import RLock
 from .target import name_of
 from .timer import timer
@@ -52,5 +55,10 @@ class Repeater:
     def _on_time(self) -> None:
         with self._lock:
             if self._cancel is not None:
-                # A branch of a cancelled lease starts cancelled, which runs its hook.
-                self._lease.branch(on_cancel=self.attempt, handoff=True).release()
+                as_hook(self._lease, self.attempt)
+
+
+def as_hook(lease: Lease[Any], function: Callable[[], object]) -> None:
+    """Call `function` with the rights of this lease's `on_cancel`, unless the lease has ended."""
+    if lease._held and (pin := gate.admit(lease._node, HOOK)) is not None:
+        always(function, pin.release)

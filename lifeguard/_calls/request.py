@@ -68,7 +68,7 @@ class Deadline:
         if seconds is not None and not (
             (type(seconds) is float and seconds >= 0.0) or (type(seconds) is int and seconds >= 0)
         ):
-            seconds = checked_seconds(seconds, "a timeout")
+            seconds = self._checked(seconds)
         self._seconds = seconds
         self._due = inf
         self._entered = False
@@ -153,6 +153,9 @@ class Deadline:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Deadline cannot be copied or pickled; pass on its `remaining`")
 
+    def _checked(self, seconds: float) -> float:
+        return checked_seconds(seconds, "a timeout")
+
     def _on_time(self) -> None:
         self.cancel()
 
@@ -193,8 +196,11 @@ class Deadline:
     _raise_if_stopped = check
 
     def _cover(self, lease: Any) -> None:
-        covered = self._covered
-        covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
+        """Those around this one cover the lease too, as it may outlive this one."""
+        each: Deadline | None = self
+        while each is not None:
+            covered, each = each._covered, each._parent
+            covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
         if (reason := self._reason()) is not None:
             raise stop_error(reason, f"the run of {lease._node.name!r}")
 

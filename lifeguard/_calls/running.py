@@ -21,7 +21,8 @@ from .._core.options import wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
-from .repeater import Repeater
+from .._gate.terms import CALL
+from .repeater import Repeater, as_hook
 from .request import Deadline, Reason, stop_error
 from .target import KINDS, handle_of, name_of
 
@@ -69,6 +70,16 @@ class Call(Deadline):
         Deadline.cancel(self)
         if self._outcome[0] is not None and (lease := self._lease) is not None:
             lease.cancel()
+
+    def _checked(self, seconds: float) -> float:
+        """A session's `timeout=` takes any int, and so a bool."""
+        return float(seconds) if isinstance(seconds, bool) else Deadline._checked(self, seconds)
+
+    def _on_time(self) -> None:
+        self.cancel()
+        # A destructor's lease on what is closed cannot be cancelled, yet its timeout must hold.
+        if (lease := self._lease) is not None and lease._role != CALL:
+            as_hook(lease, self._on_cancel)
 
     def _cover(self, lease: Any) -> None:
         """The call's own lease comes first, and needs no cover: `cancel` knows it."""
@@ -127,10 +138,8 @@ class Call(Deadline):
         """The lease's hook, which runs at most once."""
         self.cancel()
         # If the function has yet to begin, it will see the stop, and not begin.
-        if self._running and (cancel := self._cancel) is not None:
-            lease, value = self._lease, self._value
-            assert lease is not None
-            self._repeater = repeater = Repeater(partial(cancel, value), lease)
+        if self._running and (cancel := self._cancel) is not None and (lease := self._lease):
+            self._repeater = repeater = Repeater(partial(cancel, self._value), lease)
             if self._running:
                 repeater.attempt()
 
@@ -139,7 +148,10 @@ def _plain(parameter: str, function: Function) -> Function:
     if not callable(function):
         raise wrong_type(parameter, "callable", function)
     code = getattr(function, "__code__", None)
-    if code is not None and code.co_flags & _RUNS_LATER:
+    if code is None:
+        if isinstance(function, partial):
+            _plain(parameter, function.func)
+    elif code.co_flags & _RUNS_LATER:
         raise TypeError(
             f"{parameter} cannot be a generator or async function: its body would run after the "
             "lease has ended"

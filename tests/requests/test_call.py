@@ -14,6 +14,7 @@ import pytest
 
 import lifeguard
 from lifeguard import CallCancelledError, ClosedError, DeadlineError, Handle, Lock, Slot
+from tests import children
 from tests.requests.engine import WAYS, Engine, Interrupted, never_called
 from tests.waiting import LIMIT, in_thread, until
 
@@ -208,6 +209,7 @@ def generator(value):
         ({"cancel": coroutine}, TypeError, "cancel cannot be a generator or async"),
         ({"function": None}, TypeError, "function must be callable"),
         ({"function": generator}, TypeError, "function cannot be a generator or async"),
+        ({"function": partial(coroutine)}, TypeError, "function cannot be a generator or async"),
         ({"target": 1}, TypeError, "target must be a handle"),
         ({"executor": 4}, TypeError, "executor must be"),
     ],
@@ -235,3 +237,57 @@ def test_a_finished_call_keeps_nothing_and_makes_no_cycle(call, handle, fails):
         call(handle, work, timeout=3600, cancel=work)
     del work
     until(lambda: [collect(), alive()][1] is None)
+
+
+def test_a_bool_is_a_timeout(call, handle):
+    with pytest.raises(DeadlineError):
+        call(handle, never_called, timeout=False)
+
+
+def test_a_timeout_holds_in_a_destructor(engine):
+    def work_after_a_lost_interrupt(engine):
+        began.append(True)
+        until(lambda: engine.interrupts)
+        engine.work()
+
+    def destroy(_):
+        while not began:  # on a busy machine, the time may be up before the function begins
+            with pytest.raises(DeadlineError) as caught:
+                lifeguard.call(
+                    owner, work_after_a_lost_interrupt, timeout=0.02, cancel=Engine.interrupt
+                )
+        assert isinstance(caught.value.__cause__, Interrupted)
+
+    began, owner = [], Handle(engine, None, lock=Lock())
+    child = Handle("child", destroy, owner=owner)
+    owner.close()
+    assert began and child.destroyed and owner.destroyed
+
+
+def test_another_canceller_cannot_deadlock_with_the_repeats():
+    lines = children.run_clean(
+        """
+        import sys, threading, time
+        import lifeguard
+
+        def function(_):
+            attempts.clear()
+            canceller = threading.Thread(target=keep_cancelling)
+            canceller.start()
+            while len(attempts) < 4:
+                time.sleep(0.001)
+            cancellers.append(canceller)
+
+        def keep_cancelling():
+            while len(attempts) < 4:
+                handle.cancel()
+
+        sys.setswitchinterval(1e-6)
+        handle, attempts, cancellers = lifeguard.Handle(1, None), [], []
+        for _ in range(100):
+            lifeguard.call(handle, function, cancel=attempts.append)
+            cancellers.pop().join()
+        print(handle.leases)
+        """
+    )
+    assert lines == ["0"]

@@ -7,6 +7,7 @@ import gc
 import math
 import time
 import tracemalloc
+import weakref
 from fractions import Fraction
 
 import pytest
@@ -262,3 +263,26 @@ def test_with_nothing_due_our_threads_never_wake():
         """
     )
     assert lines == ["lifeguard-deadline"]
+
+
+def test_a_lease_that_outlives_an_inner_block_is_still_covered(handle):
+    with deadline(None) as request:
+        with deadline(60):
+            from_a_block = handle.lease(on_cancel=bool)
+        from_a_call = call(handle, lambda _: handle.lease(on_cancel=bool))
+        with from_a_block, from_a_call:
+            request.cancel()
+            assert from_a_block.cancelled and from_a_call.cancelled
+
+
+def test_a_refused_submit_keeps_nothing(handle):
+    function = Engine().work
+    engine = weakref.ref(function.__self__)
+    gc.disable()
+    try:
+        with deadline(0), contextlib.suppress(DeadlineError):
+            submit(handle, function)
+        del function
+        assert engine() is None
+    finally:
+        gc.enable()
