@@ -24,8 +24,10 @@ from typing import Any
 from weakref import ref
 
 from .._calls import call
+from .._core.node import owned
 from .._errors import ClosedError
 from .._gate import Lease
+from .._gate.terms import DONE
 from .._handle import Handle
 from .._kinds.adopt import adopt
 from .._kinds.slot import Slot
@@ -133,8 +135,8 @@ class Entry:
     # made on another thread, or is a Library. It is the entry's to close all the same.
 
     def _close_stray(self, result: object) -> None:
-        if (handle := _handle_of(result)) is not None and not handle.closed:
-            self._stray = handle
+        self._stray = handle = _handle_of(result)  # if closed already, a share may still keep it
+        if handle is not None and not handle.closed:
             handle.close(cancel=False, wait=False)
 
     def _cancel_stray(self) -> None:
@@ -166,8 +168,11 @@ class Entry:
 
     @property
     def is_draining(self) -> bool:
-        """Whether it has leases, or its handle has calls that outlived theirs."""
-        return self.is_loaded and bool(self.leases or self.given.leases)
+        """Whether it has leases, or any of its handles has a call that outlived one."""
+        if not self.is_loaded:
+            return False
+        parts = owned([self._contents._node, self.given._node])
+        return bool(self.leases) or any(part.calls() for part in parts)
 
     @property
     def owed(self) -> list[Wait]:
@@ -246,7 +251,8 @@ class Entry:
         if self._charge is None:
             return self.error is not None
         is_released = self._is_released or self._charge.destroyed
-        return is_released and (self._stray is None or self._stray.destroyed)
+        # A stray that is a share, or was detached, is done with though it is not `destroyed`.
+        return is_released and (self._stray is None or self._stray._node.state == DONE)
 
 
 def _handle_of(result: object) -> Handle[Any] | None:

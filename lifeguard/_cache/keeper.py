@@ -156,6 +156,9 @@ class Keeper:
                     return
 
     def _step(self) -> None:
+        for wait in self.waits.copy():
+            if wait.loop is not None and wait.loop.is_closed():  # its task will never run again
+                self.withdraw(wait)
         for entry in [each for each in self._loading if each.is_loaded or each.error is not None]:
             self._finish_load(entry)
         while self._arrivals:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .._gate import gate
 from .._gate.holder import Holder
+from .._stdlib import running_asyncio_loop
 
 if TYPE_CHECKING:
     from .entry import Entry
@@ -42,6 +43,7 @@ class Wait:
         self.began = monotonic()
         self.holder = current_holder()
         self.stalls = task_of(self.holder) if is_async else stack_of(self.holder)
+        self.loop = running_asyncio_loop() if is_async else None
         self.loader = working_for.get()
         self.entry: Entry | None = None
         self.error: BaseException | None = None

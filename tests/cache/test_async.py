@@ -1,5 +1,6 @@
 """The cache under asyncio, Trio and gevent, and with real sessions."""
 
+import asyncio
 import threading
 
 import anyio
@@ -184,3 +185,16 @@ def test_a_run_that_outlives_its_lease_keeps_its_room(slow_model, store):
         running.cancel()
         use(cache, "a")
         assert session.handle.destroyed
+
+
+def test_a_task_that_is_left_on_a_closed_loop_is_owed_nothing(store):
+    loaded = store.hold("a")
+    with store.cache(1) as cache:
+        loop = asyncio.new_event_loop()
+        loop.set_exception_handler(lambda *_: None)
+        left = loop.create_task(cache.alease("a").__aenter__())
+        loop.run_until_complete(asyncio.sleep(0))
+        loop.close()
+        loaded.set()
+        cache.lease("b", timeout=LIMIT).release()
+        assert not left.done() and cache.stats().waiting == 0

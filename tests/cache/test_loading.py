@@ -352,3 +352,26 @@ def test_keys_that_are_used_once_are_let_go_of():
             alive.add(key := Key())
             cache.lease(key).release()
         until(is_bounded)
+
+
+def test_a_result_that_its_own_owner_closes_counts_until_it_is_destroyed():
+    device, freed = lifeguard.Scope(), []
+    with Cache(lambda key: Handle(key, freed.append, owner=device), budget=1) as cache:
+        with cache.lease("a") as handle:
+            share = handle.share()
+        device.close()
+        cache.evict("a")
+        assert (freed, cache.stats().used) == ([], 1)
+        share.close()
+        assert (freed, cache.stats().used) == (["a"], 0)
+
+
+def test_a_share_with_an_owner_of_its_own_gives_its_room_back():
+    with (
+        Handle("base", None) as base,
+        lifeguard.Scope() as device,
+        Cache(lambda _: base.share(owner=device), budget=1) as cache,
+    ):
+        cache.lease("a").release()
+        cache.evict("a")
+        assert cache.stats().used == 0

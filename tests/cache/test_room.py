@@ -125,6 +125,18 @@ def test_nor_can_they_while_a_call_outlives_its_lease(store):
         large.result(LIMIT)
 
 
+def test_nor_while_that_call_is_on_a_part_of_a_pipeline(store):
+    with Cache(lambda key: [store.load(key)], budget=2, size=store.size) as cache:
+        with cache.lease("a") as [stage]:
+            call = stage.handle.lease()
+        with call:
+            large = in_thread(lambda: cache.lease("big").release())
+            until(lambda: ("a", "closing") in states(cache))
+            with pytest.raises(DeadlineError):
+                in_thread(cache.lease, "b", timeout=0.3).result(LIMIT).release()
+        large.result(LIMIT)
+
+
 def test_an_entry_serves_its_waiters_before_it_is_evicted(store):
     gate = store.hold("a")
     with store.cache(1) as cache:
