@@ -37,6 +37,12 @@ _WINDOWS = {
         "core/test_lease.py::test_new_thread_is_not_mistaken_for_a_dead_holder",
         "requests/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
     ],
+    "its control relies on glibc's poisoned heap, or on death by a signal": [
+        "kinds/test_sqlite.py::test_control*",
+        "ort/*::test_control*",
+        "ort/test_shared_binding.py::test_reading_an_output_that_was_never_computed",
+        "wrapping/*::test_control*crash*",
+    ],
     "Windows cannot signal one thread": ["core/test_signals.py::test_signal_while_joining_threads"],
     "Windows refuses the stack size that makes threads fail": ["*test_with_no_thread_to_be_had*"],
     "Windows cannot watch fds or maps": ["audit/watch/test_fds.py*", "audit/watch/test_maps.py*"],
