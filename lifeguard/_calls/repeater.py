@@ -12,11 +12,11 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from .._core.interrupts import always
 from .._core.log import log
 from .._gate import Lease, gate
 from .._gate.terms import HOOK
 from .._stdlib import RLock
+from .._threads.interrupts import always
 from .target import name_of
 from .timer import timer
 
