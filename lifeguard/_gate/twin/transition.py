@@ -148,7 +148,7 @@ def _catch_up(here: _Process) -> None:
             work[0]()
             work.popleft()
     except BaseException:
-        here.postponed.pop(thread, None)
+        work = here.postponed.pop(thread, work)
         while work:
             try:
                 work.popleft()()
