@@ -87,7 +87,8 @@ def collect_leases(stage):
     garbage.append(suspended((own := stage.handle("generator's")).lease(handoff=True)))
     own.close(wait=False)
     on_another_thread(garbage[-1].__next__)
-    stage.meanwhile.append(garbage.clear)
+    # A free-threaded interpreter leaves what is merely dropped to the thread that made it.
+    stage.meanwhile.append(_collector(garbage))
     return _collector(garbage)
 
 

@@ -26,7 +26,8 @@ def find(name):
 def never_look_again():
     """A sleeper normally looks again by itself, which would hide a lost wake-up."""
     for name in ("FIRST_PAUSE", "LONGEST_PAUSE"):
-        replace(find(name), math.inf)
+        [space] = [space for space in _namespaces() if name in space]
+        space[name] = math.inf
 
 
 def hold_back_threads():
