@@ -59,6 +59,7 @@ class Timer:
         """Stop watching. An alarm that is due may still go off."""
         if self._fresh.pop(alarm, None) is None and (entry := self._entries.pop(alarm, None)):
             entry[2] = None
+            self._entries.pop(alarm, None)  # again, in case `_shrink` has copied it meanwhile
             if self._next_look == inf:
                 self._wakeups.put(None)
 
@@ -77,7 +78,7 @@ class Timer:
         heap: list[_Entry] = []
         while True:
             self._watch_until_empty(heap)
-            self._entries.clear()  # a dictionary does not shrink by itself
+            self._entries.clear()
             # `watch` adds an alarm and then looks for the vacancy. One sees the other's step.
             self._vacancy.add(None)
             if not self._fresh:
@@ -111,8 +112,17 @@ class Timer:
             else:
                 heapq.heappush(heap, entry)
         if len(heap) > 2 * len(self._entries):
-            heap[:] = sorted(entry for entry in heap if entry[2] is not None)
+            self._shrink(heap)
         return bool(fresh)
+
+    def _shrink(self, heap: list[_Entry]) -> None:
+        """Drop the forgotten. A dictionary gives its room back only when it is copied."""
+        heap[:] = sorted(entry for entry in heap if entry[2] is not None)
+        # `forget` marks an entry and then pops from the newest copy. One sees the other's step.
+        self._entries = self._entries.copy()
+        for alarm, entry in self._entries.copy().items():
+            if entry[2] is None:
+                self._entries.pop(alarm, None)
 
     def _start_due(self, heap: list[_Entry]) -> None:
         while heap and (heap[0][2] is None or heap[0][0] <= monotonic()):
