@@ -182,7 +182,7 @@ def import_watched():
     os.environ["LIFEGUARD_PURE"] = "1"
     _Importer.watcher = _Watcher()
     sys.meta_path.insert(0, _Importer)
-    from lifeguard import _stdlib, call  # noqa: F401
+    from lifeguard import Deadline, Lease, _stdlib
     from lifeguard._gate.twin import records, transition
     from lifeguard._threads.background import spawn
 
@@ -203,4 +203,5 @@ def import_watched():
             self.mutex, self.leases = scheduler.GateMutex(self.mutex), _contain({})
 
     transition._Process = Process
-    records.Node.__hash__ = (0).__hash__  # a set's order must not depend on addresses
+    for kind in (records.Node, Lease, Deadline):
+        kind.__hash__ = (0).__hash__  # a set's order must not depend on addresses
