@@ -51,6 +51,7 @@ def run(code, *args, timeout=60, env=None):
         except BaseException:
             _kill_with_its_children(child)
             raise
+    stderr = stderr.replace("Failed to create DXGI factory.\n", "")  # onnxruntime, under Wine
     return subprocess.CompletedProcess(command, child.returncode, stdout, stderr)
 
 

@@ -38,6 +38,7 @@ _WINDOWS = {
         "requests/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
     ],
     "its control relies on glibc's poisoned heap, or on death by a signal": [
+        "core/test_exit.py::test_control_freeing_at_exit*",
         "kinds/test_sqlite.py::test_control*",
         "ort/*::test_control*",
         "ort/test_shared_binding.py::test_reading_an_output_that_was_never_computed",

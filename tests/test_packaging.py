@@ -44,7 +44,7 @@ def sources(tmp_path_factory):
     call("git", "clone", ROOT, clone, cwd=ROOT)
     call(sys.executable, "-m", "build", cwd=clone)
     (wheel,), (sdist,) = clone.glob("dist/*.whl"), clone.glob("dist/*.tar.gz")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}", "clone": clone}
 
 
 def test_what_is_shipped(sources):
@@ -53,8 +53,8 @@ def test_what_is_shipped(sources):
     tops = {name.partition("/")[0] for name in installed if ".dist-info/" not in name}
     assert tops == {"lifeguard", "_lifeguard_pytest.py"}
     assert not [name for name in installed if name.endswith((".c", ".h"))]
-    tracked = call("git", "ls-files", "lifeguard", "tests", "docs", cwd=ROOT).splitlines()
-    assert set(tracked) <= source
+    tracked = call("git", "ls-files", "lifeguard", "tests", "docs", cwd=sources["clone"])
+    assert set(tracked.splitlines()) <= source
 
 
 @pytest.mark.parametrize(
