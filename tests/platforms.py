@@ -46,7 +46,11 @@ _WINDOWS = {
     ],
     "Windows cannot signal one thread": ["core/test_signals.py::test_signal_while_joining_threads"],
     "Windows refuses the stack size that makes threads fail": ["*test_with_no_thread_to_be_had*"],
-    "Windows cannot watch fds or maps": ["audit/watch/test_fds.py*", "audit/watch/test_maps.py*"],
+    "Windows cannot watch fds or maps": [
+        "audit/test_baseline.py::test_it_holds_in_another_checkout",
+        "audit/watch/test_fds.py*",
+        "audit/watch/test_maps.py*",
+    ],
     "Windows has no interval timer": [
         "core/test_collector.py::test_collector_callbacks_do_not_swallow_ctrl_c*",
         "core/test_lease.py::test_*ctrl_c_*",
@@ -61,6 +65,10 @@ _WINE = {"Trio needs a socket control that Wine 8 lacks": ["*trio*"]}
 _SKIPPED = {"win32": _WINDOWS}.get(sys.platform, {})
 if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
     _SKIPPED |= _WINE
+if sys.version_info[:2] == (3, 14):
+    _SKIPPED["Ctrl-C can make 3.14 skip any __exit__, a threading.Lock's too (cpython#148874)"] = [
+        "core/test_interrupts.py::test_ctrl_c_leaves_no_lock_held*"
+    ]
 
 
 def reason_to_skip(test_id):

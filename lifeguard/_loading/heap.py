@@ -26,7 +26,8 @@ _WORTHWHILE = 4 << 20  # bytes
 
 
 def _glibc() -> ctypes.CDLL | None:
-    if sys.platform != "linux" or not hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
         return None
     libc.realloc.restype, libc.realloc.argtypes = c_void_p, [c_void_p, c_size_t]
     libc.free.restype, libc.free.argtypes = None, [c_void_p]

@@ -18,7 +18,10 @@ def overlaps(lock):
         seen.append(len(inside) > 1)
         inside.pop()
 
+    together = threading.Barrier(4)
+
     def work():
+        together.wait(LIMIT)
         for _ in range(50):
             with Handle(1, use, lock=lock) as handle, handle.lease() as value:
                 use(value)

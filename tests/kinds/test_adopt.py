@@ -1,4 +1,5 @@
 import asyncio
+from contextvars import Context
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ def test_it_owns_what_the_factory_made_without_an_owner(path):
         made = SimpleNamespace(first=Handle("first", gone.append), library=Library(path))
         made.child = Handle("child", gone.append, owner=made.first)
         made.owned = Handle("owned", gone.append, owner=scope)
-        made.elsewhere = in_thread(Handle, "elsewhere", gone.append).result(LIMIT)
+        # An empty context, as a free-threaded Python gives a new thread a copy of ours.
+        made.elsewhere = in_thread(Context().run, Handle, "elsewhere", gone.append).result(LIMIT)
         return made
 
     gone = []
