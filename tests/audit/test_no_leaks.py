@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import inspect
+import os
 import pickle
 import threading
 import time
@@ -133,7 +134,7 @@ def test_leaks_are_grouped_by_line_under_their_owner(keep):
 def test_the_users_line_is_outside_installed_packages(keep):
     package = {"__name__": "vendor.engine", "Handle": Handle}
     code = "def load(): return Handle(1, id, name='model')"
-    exec(compile(code, "/env/site-packages/vendor/engine.py", "exec"), package)
+    exec(compile(code, os.path.normpath("/env/site-packages/vendor/engine.py"), "exec"), package)
     with finds("open model", allow=["vend", "tests.other"]) as caught:
         keep(package["load"]())
     assert source(caught.value.leaks[0].where) == 'keep(package["load"]())'

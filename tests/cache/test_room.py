@@ -269,10 +269,10 @@ def test_a_destructor_does_not_wait_for_its_own_room():
 
 
 def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
-    monkeypatch.setattr(miss, "_STALL", 0)
     monkeypatch.setattr(miss, "_PAUSE", 0.01)
     with store.cache(1) as cache:
         held = lease_elsewhere(cache, "a")
+        monkeypatch.setattr(miss, "_STALL", 0)  # not sooner, or the wait for "a" may count
         caller = in_thread(use, cache, "b")
         until(lambda: "'a', of size 1, is ready; leases: 1" in caplog.text)
         held.release()
