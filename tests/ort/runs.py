@@ -7,6 +7,7 @@ import types
 import weakref
 
 import onnxruntime
+import psutil
 
 from tests.waiting import until
 
@@ -32,12 +33,11 @@ def native_session(session):
 
 
 def threads():
-    return set(os.listdir("/proc/self/task"))
+    return {thread.id for thread in psutil.Process().threads()}
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process().memory_info().rss
 
 
 def with_threads(count):
