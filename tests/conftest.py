@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 
@@ -20,6 +21,13 @@ def pytester(pytester, monkeypatch):
     for name in ("CI", "BUILD_NUMBER"):
         monkeypatch.delenv(name, raising=False)
     return pytester
+
+
+def pytest_configure(config):
+    if sys.platform != "linux":
+        config.addinivalue_line(
+            "filterwarnings", "ignore:.*threads that C code starts cannot be seen"
+        )
 
 
 def pytest_collection_modifyitems(items):

@@ -46,8 +46,9 @@ _WINDOWS = {
     ],
     "Windows cannot signal one thread": ["core/test_signals.py::test_signal_while_joining_threads"],
     "Windows refuses the stack size that makes threads fail": ["*test_with_no_thread_to_be_had*"],
-    "Windows cannot watch fds or maps": [
+    "Windows cannot watch fds, maps or native threads": [
         "audit/test_baseline.py::test_it_holds_in_another_checkout",
+        "audit/test_sessions.py::test_a_session_that_is_kept_leaks_its_pool_too",
         "audit/watch/test_fds.py*",
         "audit/watch/test_maps.py*",
     ],
