@@ -25,6 +25,7 @@ from weakref import ref
 
 from .._calls import call
 from .._core.node import owned
+from .._core.options import RUNS_LATER
 from .._errors import ClosedError
 from .._gate import Lease
 from .._gate.terms import DONE
@@ -36,7 +37,6 @@ from .policy import Usage
 from .settings import Size
 from .wait import Wait, current_holder, working_for
 
-_SUSPENDS = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 _PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up in leaving
 
 
@@ -269,7 +269,7 @@ def _clear_frames(error: BaseException) -> None:
     errors, seen = [error], {id(error)}
     for each in errors:
         for frame, _ in traceback.walk_tb(each.__traceback__):
-            if not frame.f_code.co_flags & _SUSPENDS:  # clearing one of those would close it
+            if not frame.f_code.co_flags & RUNS_LATER:  # clearing one of those would close it
                 with suppress(RuntimeError):  # it is still running
                     frame.clear()
         for other in (each.__cause__, each.__context__, *getattr(each, "exceptions", ())):

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._core.options import wrong_type
+from .._core.options import RUNS_LATER, wrong_type
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.request import current_request
@@ -27,8 +27,6 @@ from .request import Deadline, Reason, stop_error
 from .target import KINDS, handle_of, name_of
 
 Function = Callable[[Any], Any]
-
-_RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 
 
 class Call(Deadline):
@@ -151,7 +149,7 @@ def _plain(parameter: str, function: Function) -> Function:
     if code is None:
         if isinstance(function, partial):
             _plain(parameter, function.func)
-    elif code.co_flags & _RUNS_LATER:
+    elif code.co_flags & RUNS_LATER:
         raise TypeError(
             f"{parameter} cannot be a generator or async function: its body would run after the "
             "lease has ended"

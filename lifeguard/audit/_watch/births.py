@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -20,6 +19,7 @@ from enum import Enum
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
+from ..._core.process import in_forked_child
 from ..._stdlib import ThreadLocal, get_frame, get_ident
 from .._recorder import Origin, recorder
 from .._stack import Author, Stack, author, capture
@@ -47,9 +47,8 @@ _of_executors: weakref.WeakKeyDictionary[object, Birth] = weakref.WeakKeyDiction
 _handlers: dict[str, list[Callable[..., object]]] = {}
 _here = ThreadLocal()
 
-if hasattr(os, "register_at_fork"):  # a child is not audited
-    os.register_at_fork(after_in_child=recording.clear)
-    os.register_at_fork(after_in_child=imports.listeners.clear)
+in_forked_child(recording.clear)  # a child is not audited
+in_forked_child(imports.listeners.clear)
 
 
 @dataclass(slots=True, eq=False)
