@@ -1,7 +1,6 @@
 import json
 import os
 import py_compile
-import signal
 import subprocess
 import sys
 import textwrap
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.ort import models
+from tests.platforms import INTERRUPTED
 
 CLEAN = "lifeguard: no leaks\n"
 LEAKY = """
@@ -82,7 +82,7 @@ def test_the_program_sees_what_python_would_show_it(target):
         ("sys.exit('why')", 1),
         ("raise KeyError(1)", 1),
         ("def broken(:", 1),
-        ("raise KeyboardInterrupt", -signal.SIGINT),
+        ("raise KeyboardInterrupt", INTERRUPTED),
     ],
 )
 def test_it_ends_as_python_would(ending, status):
