@@ -208,7 +208,7 @@ def test_options_reach_onnx_runtime(plain, capfd):
     level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options = {"enable_cpu_mem_arena": False, "enable_mem_pattern": False, "log_severity_level": 1}
     plain.session(models.tiny(), graph_optimization_level=level, config={"k": "v"}, **options)
-    log = capfd.readouterr().err
+    log = capfd.readouterr().err.replace("\0", "")  # on Windows it is written in UTF-16
     for setting in (
         "enable_cpu_mem_arena:0",
         "enable_mem_pattern:0",
