@@ -61,7 +61,10 @@ _WINDOWS = {
     ],
 }
 
-_WINE = {"Trio needs a socket control that Wine 8 lacks": ["*trio*"]}
+_WINE = {
+    "Trio needs a socket control that Wine 8 lacks": ["*trio*"],
+    "ProcessPoolExecutor hangs on its own pipe in Wine 8": ["*test_a_process_pool_says*"],
+}
 
 _SKIPPED = {"win32": _WINDOWS}.get(sys.platform, {})
 if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
