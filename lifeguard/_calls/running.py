@@ -100,6 +100,8 @@ class Call(Deadline):
                 if (repeater := self._repeater) is not None:
                     repeater.end()
         except Exception as error:
+            if lease.cancelled:  # another call's hook may have interrupted the whole resource
+                self.cancel()
             if (reason := self._reason()) is not None and self._explains(error):
                 raise self._error(reason) from error
             raise

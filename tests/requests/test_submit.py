@@ -192,3 +192,21 @@ def test_a_process_pool_says_why_it_cannot_make_a_call(handle):
     ):
         submit(handle, never_called, executor=executor).result(LIMIT)
     until(lambda: handle.leases == 0)
+
+
+def test_a_call_that_fails_before_its_own_hook_has_run_counts_as_cancelled(handle):
+    def work(_):
+        began.set()
+        assert interrupted.wait(LIMIT)
+        raise OSError("interrupted")
+
+    def interrupt_everything():
+        interrupted.set()
+        errors.append(future.exception(LIMIT))
+
+    began, interrupted, errors = threading.Event(), threading.Event(), []
+    future = submit(handle, work, cancel=id)
+    assert began.wait(LIMIT)
+    with handle.lease(on_cancel=interrupt_everything):  # the newest, so its hook runs first
+        handle.cancel()
+    assert [type(error) for error in errors] == [CallCancelledError]
