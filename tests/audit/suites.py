@@ -34,6 +34,11 @@ class Suite:
         with tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")
 
+        # Not the checkout itself, whose metadata would load the plugin even with no flag.
+        (path := Path(folder, "path")).mkdir()
+        for name in ("lifeguard", "_lifeguard_pytest.py"):
+            (path / name).symlink_to(ROOT.resolve() / name)
+
         def run(*flags):
             plugin = ["-p", "_lifeguard_pytest"] if flags else []
             return subprocess.run(
@@ -41,7 +46,7 @@ class Suite:
                 cwd=str(archive).removesuffix(".tar.gz"),
                 env={
                     **os.environ,
-                    "PYTHONPATH": str(ROOT),
+                    "PYTHONPATH": str(path),
                     "PYTHONDONTWRITEBYTECODE": "",
                     "PYTHONPYCACHEPREFIX": str(Path(folder, "bytecode")),
                 },

@@ -39,7 +39,7 @@ def guarded(stage: Stage) -> None:
     from lifeguard.tf import Session
 
     def open_session(holder: _Holder, status: int) -> None:
-        holder.session = Session.from_graph_def(b"")
+        holder.session = Session.from_graph_def(b"\x22\x00")  # no nodes, and no versions
 
     _play(stage, api, open_session)
 
