@@ -5,12 +5,12 @@ judged by the store's own count, and at the end by whether all the room can stil
 """
 
 import asyncio
-import traceback
 from contextlib import suppress
 
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     invariant,
@@ -36,6 +36,13 @@ def take(items, index):
 
 class Machine(RuleBasedStateMachine):
     patience = LIMIT
+    note_failure = staticmethod(print)
+
+    def require(self, condition, symptom):
+        """Hypothesis runs a failing sequence again, and hides its error if that run differs."""
+        if not condition:
+            self.note_failure(symptom)
+            raise AssertionError(symptom)
 
     def __init__(self):
         super().__init__()
@@ -119,18 +126,18 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def the_promises_hold(self):
         self.loop.run_until_complete(asyncio.sleep(0.0005))
-        assert self.store.peak <= BUDGET, "over the budget"
-        assert self.cache.stats().used <= BUDGET, "over the budget"
+        self.require(self.store.peak <= BUDGET, "over the budget")
+        self.require(self.cache.stats().used <= BUDGET, "over the budget")
         for model in [lease.value for lease in self.leases] + self.in_tasks:
-            assert not (model.handle.closed or model.frees), "closed under a lease"
+            self.require(not (model.handle.closed or model.frees), "closed under a lease")
 
     def teardown(self):
         try:
             self.let_go()
             with suppress(DeadlineError):
                 self.cache.lease("everything", timeout=self.patience).release()
-            assert self.store.alive() == ["everything"], "room was lost"
-            assert self.store.peak <= BUDGET, "over the budget"
+            self.require(self.store.alive() == ["everything"], "room was lost")
+            self.require(self.store.peak <= BUDGET, "over the budget")
         finally:
             self.cache.close()
             self.loop.close()
@@ -180,10 +187,13 @@ def test_the_machine_at_length(number):
 @pytest.mark.slow
 @pytest.mark.parametrize("mutate", MUTANTS)
 def test_control(mutate, monkeypatch):
+    seen = []
+
     class Hasty(Machine):
         patience = 1
+        note_failure = staticmethod(seen.append)
 
     symptom = mutate(monkeypatch)
-    with pytest.raises(Exception) as caught:
+    with pytest.raises((AssertionError, Flaky, ExceptionGroup)):
         run(Hasty, 500)
-    assert symptom in "".join(traceback.format_exception(caught.value))
+    assert symptom in seen
