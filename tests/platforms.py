@@ -11,6 +11,7 @@ import ctypes
 import os
 import signal
 import sys
+import sysconfig
 from fnmatch import fnmatchcase
 
 if sys.platform == "win32":
@@ -73,6 +74,8 @@ if sys.version_info[:2] == (3, 14):
     _SKIPPED["Ctrl-C can make 3.14 skip any __exit__, a threading.Lock's too (cpython#148874)"] = [
         "core/test_interrupts.py::test_ctrl_c_leaves_no_lock_held*"
     ]
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["wrapping/test_databases.py::*lmdb*"]
 
 
 def reason_to_skip(test_id):

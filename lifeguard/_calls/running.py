@@ -45,7 +45,7 @@ class Call(Deadline):
         self._running = False
 
     def run_here(self) -> Any:
-        target, outer = self._target, current_request.get()
+        target, outer, lease = self._target, current_request.get(), None
         try:
             self.__enter__()
             take = target.branch if isinstance(target, Lease) else target.lease
@@ -53,6 +53,8 @@ class Call(Deadline):
                 self._lease = lease
                 return self._perform(lease, value)
         except BaseException:
+            if lease is not None:  # on Python 3.14, Ctrl-C can skip even an `__exit__` in C
+                lease.release()
             self.cancel()
             raise
         finally:
