@@ -80,7 +80,7 @@ class Wait:
     async def asleep(
         self, waiter: AsyncWaiter, watched: object, remains: Callable[[], object], seconds: float
     ) -> None:
-        wake = waiter.wake
+        wake, self._pause = waiter.wake, LONGEST_PAUSE  # there may be thousands in line
         try:
             gate.watch(watched, waiter, wake)
             if remains():
@@ -89,9 +89,10 @@ class Wait:
             gate.unwatch(watched, waiter, wake)
 
     def _limit(self, watched: object, seconds: float) -> float:
-        if self._pause > FIRST_PAUSE and (lock := getattr(watched, "_lock", None)) is not None:
+        waited = monotonic() - self.began
+        if waited > FIRST_PAUSE and (lock := getattr(watched, "_lock", None)) is not None:
             rescue(lock)
-        if monotonic() - self.began >= STALL:
+        if waited >= STALL:
             self.log_stall()
         pause, self._pause = self._pause, min(2 * self._pause, LONGEST_PAUSE)
         return min(seconds, pause)

@@ -146,12 +146,12 @@ extern PyTypeObject NodeType, LockType, LeaseType, HandleType, GuardType, Callba
 #endif
 
 typedef struct {
+    Link leases; /* those that are held, on this stripe's nodes, and are not `acting` */
+    uint64_t calls;
 #ifdef Py_GIL_DISABLED
     PyMutex mutex;
     char own_cache_line[128];
 #endif
-    Link leases; /* those that are held, on this stripe's nodes, and are not `acting` */
-    uint64_t calls;
 } Stripe;
 
 typedef struct {

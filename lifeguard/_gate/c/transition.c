@@ -14,12 +14,12 @@ PyObject *policy, *plain_options;
 /* The holder that a thread had when it was last asked. The interpreter changes `context_ver`
  * whenever a task or a greenlet is switched to, so until then the answer stands. */
 static struct {
+    uint64_t thread, context;
+    PyObject *holder;
 #ifdef Py_GIL_DISABLED
     PyMutex mutex;
     char own_cache_line[128];
 #endif
-    uint64_t thread, context;
-    PyObject *holder;
 } known[64];
 
 #ifdef Py_GIL_DISABLED
