@@ -25,7 +25,7 @@ cancel = cancel_lease
 dropped = partial(as_collector, close_dropped)
 
 
-def refused(handle: Any, on_cancel: Wake | None, handoff: bool) -> Any:
+def refused(handle: Any, handoff: bool) -> Any:
     if handoff:  # queued work would outlive the destructor or hook that queued it
         raise handle._node.refusal()
     return _lease_for_cleanup(handle._node, handle._node.lock)

@@ -44,7 +44,7 @@ class Policy(Protocol):
 
     PLAIN: Any  # the options of a node that is DONE
 
-    def refused(self, handle: Any, on_cancel: Wake | None, handoff: bool) -> Any:
+    def refused(self, handle: Any, handoff: bool) -> Any:
         """A closed node refused a call. Return a lease all the same, or raise."""
 
     def admitted(self, lease: Any, on_cancel: Wake | None) -> Any:

@@ -570,7 +570,7 @@ handle_lease(Handle *self, PyObject *const *args, Py_ssize_t count, PyObject *ke
         return announce(lease, on_cancel, is_unusual);
     }
     give_up(lease);
-    return POLICY("refused", "OOO", self, OR_NONE(on_cancel), handoff ? Py_True : Py_False);
+    return POLICY("refused", "OO", self, handoff ? Py_True : Py_False);
 }
 
 /* There is no tp_clear: a node that refers to its handle is in the registry, and so not garbage. */

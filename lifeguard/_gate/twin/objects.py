@@ -260,7 +260,7 @@ class BaseHandle(Generic[T_co]):
         try:
             lease = admit(self._node, CALL, self._node.lock, self, on_cancel, bool(handoff))
             if lease is None:
-                granted: Lease[T_co] = core.policy.refused(self, on_cancel, bool(handoff))
+                granted: Lease[T_co] = core.policy.refused(self, bool(handoff))
                 return granted
             return _announce(lease, on_cancel)
         except BaseException:
