@@ -20,7 +20,9 @@ from ctypes import c_int, c_size_t, c_void_p
 from lifeguard import exiting
 
 _TOP = 64 << 20  # the most that an arena's top can hold
-_SHARES = [8] * 16 + [64] * 8  # as divisors, the blocks: twice the top, as holes are filled first
+# The blocks, as divisors of the top. Holes are filled before the top, but once the blocks of one
+# size are placed, each hole has room for only one of the next.
+_SHARES = [share for share in (8, 16, 32, 64) for _ in range(16)]
 _SEED = 64
 _WORTHWHILE = 4 << 20  # bytes
 
@@ -74,8 +76,10 @@ class Footprint:
                 _thread.start_new_thread(self.give_back, ())  # Thread.start() would wait
                 return
         _freed, _floor = _freed + self._size, min(_floor, self._before)
-        if _freed >= _WORTHWHILE and (left := _resident() - _floor) >= _WORTHWHILE:
-            reach, _freed, _floor = int(left) + 2 * _freed, 0, math.inf
+        if _freed >= _WORTHWHILE:
+            # However little seems to be left: loads take turns in several arenas, so what stayed
+            # in this one would be part of the next load's floor, and the remainders would add up.
+            reach, _freed, _floor = int(max(_resident() - _floor, 0)) + 2 * _freed, 0, math.inf
             _clear_top(self._seeds, reach)
         _free(self._seeds)
 
