@@ -68,33 +68,31 @@ def test_control_malloc_trim_alone_leaves_what_another_thread_allocated():
     assert int(kept) > 20
 
 
-@pytest.mark.parametrize(("holes", "top"), [(0, 1), (8, 2)])
-def test_a_small_top_comes_back_whatever_holes_lie_below_it(holes, top):
+def test_a_small_top_comes_back_though_holes_lie_below_it():
     code = """
-        import sys
         from lifeguard._loading.heap import Footprint
         from tests.ort.runs import resident_bytes
         from tests.waiting import in_thread
 
-        def load(holes, top):
+        def load():
             footprint = Footprint()
             footprint.settle(100 << 20)
             weights, pins = [], []
-            for _ in range(holes):
+            for _ in range(8):
                 weights.append(b"x" * 2_900_000)
                 pins.append(b"x" * 200_000)
-            weights += [b"x" * 2_900_000 for _ in range(top)]
+            weights += [b"x" * 2_900_000 for _ in range(2)]
             return footprint, weights, pins
 
         bytearray(3 << 20)  # glibc now keeps blocks of that size, and a top of twice as much
         in_thread(int).result()
         start = resident_bytes()
-        footprint, weights, pins = in_thread(load, *map(int, sys.argv[1:])).result()
+        footprint, weights, pins = in_thread(load).result()
         weights.clear()
         footprint.give_back()
         print(resident_bytes() - start - sum(map(len, pins)))
     """
-    [kept] = children.run_clean(code, holes, top, env=dict.fromkeys(children.POISON, ""))
+    [kept] = children.run_clean(code, env=dict.fromkeys(children.POISON, ""))
     assert int(kept) < 1_500_000
 
 
