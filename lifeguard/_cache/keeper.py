@@ -49,6 +49,7 @@ class Keeper:
         self.entrances = Handle(self, Keeper._finish, name=name, owner=self.handle, warn=False)
         self.is_drained = False
         self.closers: set[object] = set()  # who will close `handle`, to hear of destructors' errors
+        self.explained_at = -inf  # a stall's log line speaks for all who were waiting then
         # A hit only notes its key, unless that is a repeat. The policy is told before it decides.
         self.uses: deque[Usage] = deque(maxlen=_MOST_USES)
         self.last_use: Usage | None = None

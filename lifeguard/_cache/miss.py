@@ -27,7 +27,6 @@ class Miss:
         self._request = current_request.get()
         self._wait: Wait | None = None
         self._lease: Lease[Any] | None = None
-        self._has_logged = False
 
     # Each cleans up twice over, since Ctrl-C can land inside the `finally`.
 
@@ -96,8 +95,8 @@ class Miss:
         subject = f"the wait for {'room for' if needs_room else 'the load of'} {wait.label}"
         if now >= self._due:
             raise DeadlineError(f"{subject} passed its deadline")
-        if needs_room and now - wait.began >= _STALL and not self._has_logged:
-            self._has_logged = True
+        if needs_room and self._keeper.explained_at < wait.began <= now - _STALL:
+            self._keeper.explained_at = now
             log(f"{subject} has lasted {now - wait.began:.0f} s:{describe_occupants(self._keeper)}")
         return min(self._due - now, _PAUSE)
 

@@ -27,6 +27,7 @@ class AnyLock(gate.BaseLock):
     def __init__(self, places: int, reentrant: bool) -> None:
         super().__init__(places, reentrant)
         self._deferred: dict[Any, Deferred] = {}  # by turn
+        self._explained_at = -inf  # a stall's log line speaks for all who were in line then
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
@@ -106,8 +107,15 @@ def _name_of(lease: Any) -> str:
 
 
 def _wait_of(lease: Any) -> Wait:
-    lock = lease._lock
-    return Wait(f"a wait for {_name_of(lease)}", lambda: describe([], lock))
+    lock, began = lease._lock, monotonic()
+
+    def explain() -> str | None:
+        if lock._explained_at >= began:
+            return None
+        lock._explained_at = monotonic()
+        return describe([], lock)
+
+    return Wait(f"a wait for {_name_of(lease)}", explain)
 
 
 class _Stoppable:

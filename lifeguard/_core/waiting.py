@@ -59,7 +59,8 @@ def is_locked_by(is_mine: IsMine, lock: Any) -> bool:
 class Wait:
     """One caller's wait, which may take many sleeps. If it stalls, it logs why, once."""
 
-    def __init__(self, subject: str, explain: Callable[[], str]) -> None:
+    def __init__(self, subject: str, explain: Callable[[], str | None]) -> None:
+        """`explain` returns None if another wait has said it all."""
         self.began = monotonic()
         self._subject, self._explain = subject, explain
         self._pause = FIRST_PAUSE
@@ -100,7 +101,8 @@ class Wait:
     def log_stall(self) -> None:
         with suppress(IndexError):
             self._unlogged.pop()
-            log(f"{self._subject} has waited {monotonic() - self.began:.0f} s:{self._explain()}")
+            if (why := self._explain()) is not None:
+                log(f"{self._subject} has waited {monotonic() - self.began:.0f} s:{why}")
 
     def watched(self, work: Callable[[], T], timeout: float, sweep: Any) -> T:
         """Call `work`. Should a destructor keep it past the timeout, a watchdog says which."""

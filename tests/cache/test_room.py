@@ -280,6 +280,21 @@ def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
     assert len(caplog.records) == 1
 
 
+def test_one_explanation_serves_all_who_are_waiting(store, caplog, monkeypatch):
+    monkeypatch.setattr(miss, "_PAUSE", 0.01)
+    with store.cache(1) as cache:
+        held = lease_elsewhere(cache, "a")
+        callers = [in_thread(use, cache, "b") for _ in range(5)]
+        until_waiting(cache, 5)
+        monkeypatch.setattr(miss, "_STALL", 0)
+        until(lambda: caplog.records)
+        time.sleep(0.1)  # for the others to look
+        held.release()
+        for caller in callers:
+            caller.result(LIMIT)
+    assert len(caplog.records) == 1
+
+
 def test_evict_takes_no_new_leases_and_cancels_none(store):
     with store.cache(2) as cache:
         with (lease := cache.lease("a")) as old:

@@ -1,8 +1,9 @@
+import asyncio
 import threading
 
 import pytest
 
-from lifeguard import Handle, Lock
+from lifeguard import Handle, Limit, Lock
 from lifeguard._core import waiting
 from tests.calls import Call
 from tests.children import run
@@ -32,6 +33,24 @@ def test_a_stalled_wait_says_once_what_it_waits_for(wait, said, gone, caplog):
     [record] = caplog.records
     assert said in record.message
     assert "now at" in record.message
+
+
+def test_one_explanation_serves_a_whole_line(gone, caplog):
+    async def use(handle):
+        async with handle.alease():
+            pass
+
+    async def stall(handle):
+        async with handle.alease():
+            line = [asyncio.create_task(use(handle)) for _ in range(20)]
+            await asyncio.sleep(0)  # all are now in line
+            while not caplog.records:
+                await asyncio.sleep(0.1)
+        await asyncio.gather(*line)
+
+    with gone("model", lock=Limit(1)) as handle:
+        asyncio.run(stall(handle))
+    assert len(caplog.records) == 1
 
 
 def test_a_destructor_that_outlasts_a_timeout_is_named(caplog):
