@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 from .._gate import gate
 from .._stdlib import CtypesFunction, CtypesPointer, kept_by_ctypes
+from . import cffi_objects
 
 T = TypeVar("T")
 
-_POINTERS = (CtypesPointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
+CTYPES_POINTERS = (CtypesPointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
 
 
 def own_value(value: T) -> T:
@@ -19,7 +20,7 @@ def own_value(value: T) -> T:
     kind = type(value)
     if type(kind) is type and value is not None and kind.__module__ != "_cffi_backend":
         return value  # each ctypes class has a metaclass
-    if isinstance(value, _POINTERS):
+    if isinstance(value, CTYPES_POINTERS):
         copy: Any = type(value).from_buffer_copy(value)
         if any(bytes(copy)):
             targets = kept_by_ctypes(value)
@@ -31,10 +32,8 @@ def own_value(value: T) -> T:
 
 
 def _is_pointer(value: object) -> bool:
-    if type(value).__module__ == "_cffi_backend":
-        backend = sys.modules["_cffi_backend"]
-        is_data = isinstance(value, backend.FFI.CData)
-        return is_data and backend.typeof(value).kind in ("pointer", "function")
+    if cffi_objects.is_data(value):
+        return cffi_objects.backend().typeof(value).kind in ("pointer", "function")
     return isinstance(value, CtypesFunction)
 
 

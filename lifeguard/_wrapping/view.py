@@ -11,10 +11,9 @@ from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from .._core.options import wrong_type
-from .._stdlib import CtypesPointer
 from . import cffi_objects
+from .pointers import CTYPES_POINTERS
 
-_POINTERS = (CtypesPointer, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_wchar_p)
 _BLOCKS = (ctypes.Array, ctypes.Structure, ctypes.Union)
 _ADDRESSES = 256 ** ctypes.sizeof(ctypes.c_void_p)
 
@@ -60,7 +59,7 @@ def _start(name: str, source: object, size: int, *, is_value: bool) -> int:
 
 def _locate(source: Any) -> tuple[int, int | None] | None:
     """An address, and the number of bytes there if the type tells. None if it is no pointer."""
-    if isinstance(source, _POINTERS):
+    if isinstance(source, CTYPES_POINTERS):
         return ctypes.c_void_p.from_buffer_copy(source).value or 0, None
     if isinstance(source, _BLOCKS):
         return ctypes.addressof(source), ctypes.sizeof(source)
