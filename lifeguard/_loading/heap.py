@@ -75,12 +75,14 @@ class Footprint:
             with suppress(RuntimeError):  # no thread can start
                 _thread.start_new_thread(self.give_back, ())  # Thread.start() would wait
                 return
-        _freed, _floor = _freed + self._size, min(_floor, self._before)
-        if _freed >= _WORTHWHILE:
+        freed, floor = _freed + self._size, min(_floor, self._before)
+        if freed < _WORTHWHILE:
+            _freed, _floor = freed, floor
+        else:
             # However little seems to be left: loads take turns in several arenas, so what stayed
             # in this one would be part of the next load's floor, and the remainders would add up.
-            reach, _freed, _floor = int(max(_resident() - _floor, 0)) + 2 * _freed, 0, math.inf
-            _clear_top(self._seeds, reach)
+            _freed, _floor = 0, math.inf
+            _clear_top(self._seeds, int(max(_resident() - floor, 0)) + 2 * freed)
         _free(self._seeds)
 
 
@@ -99,7 +101,7 @@ def _clear_top(seeds: list[int], reach: int) -> None:
         return
     blocks = []
     for share in _SHARES[: len(seeds)]:
-        size = min(reach, _TOP) // share
+        size = max(min(reach, _TOP) // share, mmap.PAGESIZE)  # a realloc to 0 bytes would free
         seed = seeds.pop()  # before it becomes invalid: an interrupt may leak, but not free twice
         block = _libc.realloc(seed, size)
         blocks.append(block or seed)

@@ -96,6 +96,27 @@ def test_a_small_top_comes_back_though_holes_lie_below_it():
     assert int(kept) < 1_500_000
 
 
+def test_another_close_may_come_while_one_measures_the_heap():
+    code = """
+        from lifeguard._loading import heap
+
+        first, second = heap.Footprint(), heap.Footprint()
+        first.settle(100 << 20)
+        resident = heap._resident
+
+        def interrupted():  # reading the figure lets other threads run
+            heap._resident = resident
+            second.settle(100 << 20)
+            second.give_back()
+            return resident()
+
+        heap._resident = interrupted
+        first.give_back()
+        print(heap._resident is resident)
+    """
+    assert children.run_clean(code) == ["True"]
+
+
 @pytest.mark.parametrize(
     "kind", ["InferenceSession", pytest.param("Runtime", marks=pytest.mark.slow)]
 )
