@@ -95,6 +95,9 @@ class Library(Handle[Any]):
     def _open(
         self, path: str | os.PathLike[str], owner: HandleLike | None, unload: bool, ffi: Any
     ) -> None:
+        given: object = path
+        if given is None:
+            raise TypeError("path is None; did ctypes.util.find_library() find no such library?")
         path = os.fsdecode(path)
         parent = None if owner is None else require_handle("owner", owner)
         if not path:

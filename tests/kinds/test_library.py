@@ -30,6 +30,8 @@ def test_functions_work_until_close_and_it_stays_mapped(path):
 def test_missing_things_are_named(path):
     with pytest.raises(OSError, match=r"libnothing\.so"):
         Library("libnothing.so")
+    with pytest.raises(TypeError, match="find_library"):
+        Library(None)
     with Library(path) as library:
         with pytest.raises(AttributeError, match="no function 'nothing'"):
             library.function("nothing", None, [])
