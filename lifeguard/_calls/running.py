@@ -30,13 +30,23 @@ Function = Callable[[Any], Any]
 
 
 class Call(Deadline):
-    __slots__ = ("_cancel", "_function", "_lease", "_repeater", "_running", "_target", "_value")
+    __slots__ = (
+        "_cancel",
+        "_function",
+        "_is_on_wrapper",
+        "_lease",
+        "_repeater",
+        "_running",
+        "_target",
+        "_value",
+    )
     _value: Any
 
     def __init__(
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None
     ) -> None:
         self._target: Any = target if isinstance(target, KINDS) else handle_of(target)
+        self._is_on_wrapper = self._target is not target
         self._function: Any = _plain("function", function)
         self._cancel = None if cancel is None else _plain("cancel", cancel)
         Deadline.__init__(self, timeout)
@@ -88,6 +98,8 @@ class Call(Deadline):
 
     def _perform(self, lease: Lease[Any], value: Any) -> Any:
         """Call the function, under the lease. One that returns keeps its result, even if late."""
+        if self._is_on_wrapper and hasattr(type(value), "__leased__"):
+            value = value.__leased__(lease)
         self._value = value
         if lease.cancelled:  # a close flags every lease, and then runs their hooks one by one
             self.cancel()

@@ -23,6 +23,14 @@ def slot(slow):
     slot.close()
 
 
+def test_a_call_on_a_session_gets_what_a_slot_would_give(slow):
+    assert lifeguard.call(slow, lambda model: model.run(None, steps(1))) == [1]
+    with pytest.raises(lifeguard.DeadlineError):
+        lifeguard.submit(slow, lambda model: model.run(None, FOREVER), timeout=0.05).result(LIMIT)
+    with pytest.raises(TypeError, match="private; run the session itself"):
+        lifeguard.call(slow.handle, lambda model: model.run(None, steps(1)))
+
+
 def test_a_lease_runs_one_version_in_every_way(slot, tiny):
     with slot.lease() as model:
         old = slot.swap(tiny)

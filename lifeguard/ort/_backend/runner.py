@@ -12,7 +12,7 @@ A backend whose calls may run only on its own threads sets `Engine.executor` and
 """
 
 from concurrent.futures import Executor, Future
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import lifeguard
 from lifeguard import Closeable, Handle, Lease
@@ -116,6 +116,14 @@ class Engine:
 
     def __leased__(self, lease: Lease[Any]) -> "LeasedSession":
         return LeasedSession(lease, self)
+
+    def run(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"the value of the handle of {self.name!r} is private; run the session itself, or what "
+            "a Slot's lease of it gives"
+        )
+
+    arun = submit = run
 
 
 class LeasedSession(Runner):

@@ -39,10 +39,10 @@ class StockCall(Call):
 
     def execute(self, engine: StockEngine) -> Any:
         if self.run_options is None:
-            return engine.run(self, self.own_options)
+            return engine.execute(self, self.own_options)
         try:
             engine.borrowers.add(self)
-            return engine.run(self, self.run_options)
+            return engine.execute(self, self.run_options)
         finally:
             engine.borrowers.discard(self)
 

@@ -61,7 +61,7 @@ class StockEngine(Engine):
             empty_frames(error)
             raise
 
-    def run(self, call: StockCall, options: Any) -> Any:
+    def execute(self, call: StockCall, options: Any) -> Any:
         """Invoke the call, with the stock package's one retry after a provider has failed."""
         if self.stock is None:
             self.loaded()

@@ -59,7 +59,7 @@ class NativeCall(Call):
             self._options.append((engine, options))
             if self.stopped:
                 self.interrupt()
-            return engine.run(options, self.output_names, self.input_feed)
+            return engine.execute(options, self.output_names, self.input_feed)
         finally:
             try:
                 self._options.pop()
@@ -150,7 +150,7 @@ class NativeEngine(Engine):
         if self._footprint is not None:
             self._footprint.give_back(wait=not self._interrupted)
 
-    def run(self, options: int, output_names: Names, input_feed: Feed) -> list[Array]:
+    def execute(self, options: int, output_names: Names, input_feed: Feed) -> list[Array]:
         names = tuple(output_names) if output_names else self._all_outputs
         numeric = self._numeric_outputs.issuperset(names)
         if numeric and type(input_feed) is dict and input_feed.keys() == self._usual_feed:
