@@ -35,11 +35,20 @@ class Deferred:
 
 
 def defer(lock: Any, work: Deferred) -> None:
-    lock._deferred[turn := gate.admit(None, PIN, lock, None, None, True)] = work
-    wake = Resume(_when_granted, turn)
-    gate.watch(turn, None, wake)
-    if turn is not None and not turn._in_line and gate.unwatch(turn, None, wake):
-        wake()
+    """If this raises, it leaves no turn in line that nobody would use."""
+    turn: Any = None
+    me = [gate.current_holder()]
+    try:
+        turn = gate.admit(None, PIN, lock, None, None, True)
+        lock._deferred[turn] = work
+        gate.watch(turn, None, wake := Resume(_when_granted, turn))
+        if not turn._in_line and gate.unwatch(turn, None, wake):
+            wake()
+    except BaseException:
+        if turn is not None and work.taker.setdefault(None, me) is me:
+            lock._deferred.pop(turn, None)
+            turn.release()
+        raise
 
 
 def rescue(lock: Any) -> None:

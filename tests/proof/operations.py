@@ -332,6 +332,16 @@ def deferred_destructor(stage):
 
 
 @operation
+def close_that_defers(stage):
+    a = stage.locked("a")
+    stage.handles.append(b := stage.handle("b", **stage.options))
+    on_another_thread(lambda: stage.meanwhile.append(b.lease().release))
+    yield partial(a.close, wait=False)
+    stage.require(a.destroyed or not a.closed, "the lock was released, and no destructor ran")
+    stage.require(not stage.options["lock"]._holders(), "the lock was left held")
+
+
+@operation
 def call(stage):
     a = stage.add("a")
     yield partial(lifeguard.call, a, Resource.call, cancel=Resource.interrupt)
