@@ -78,6 +78,7 @@ class Sweep:
             self.draining = [*filter(is_busy, nodes)]
         self.nodes = nodes  # closed, and oldest first
         self.queue = nodes[:]  # what is left of them, and the other closed nodes that they freed
+        self.held: set[Node] = set()  # passed over for their dependants
         self.failures: list[Failure] = []
 
     def __contains__(self, node: object) -> bool:
@@ -94,7 +95,7 @@ class Sweep:
                 self.queue, self.draining = self.nodes[:], [*filter(is_busy, self.nodes)]
                 self.retiring = False
 
-        while self.queue:
+        while self.queue or self._look_back():
             node = self.queue[-1]
             obstacle = None if node in self.spared else self._destroy(node)
             if obstacle is _AGAIN:
@@ -110,6 +111,15 @@ class Sweep:
             else:
                 self.queue.pop()
         return None
+
+    def _look_back(self) -> bool:
+        """A caller also waits for the nodes that it passed over and another sweep has freed."""
+        while self in awaited and not self.queue:
+            if not (freed := [node for node in self.held if not node.has_dependants]):
+                break
+            self.enqueue([node for node in freed if node.state != DONE])
+            self.held.difference_update(freed)
+        return bool(self.queue)
 
     def enqueue(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -140,8 +150,10 @@ class Sweep:
         if not node.busy:
             # The sweep of its last dependant will come back for it. But a child that is made too
             # late is linked and destroyed under a pin, which a caller waits for: so look twice.
-            is_held = node.has_dependants and not node.busy and node.has_dependants
-            return None if is_held else _AGAIN
+            if not (node.has_dependants and not node.busy and node.has_dependants):
+                return _AGAIN
+            self.held.add(node)
+            return None
         if _is_in(self.nodes, node):
             return Obstacle(node, node, partial(is_busy, node))
         Sweep([node]).park()  # a close waits for its own leases only

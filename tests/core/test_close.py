@@ -6,6 +6,7 @@ import pytest
 
 from lifeguard import BusyError, ClosedError, DestroyError, Handle, Scope
 from lifeguard._core import failures
+from lifeguard._threads.waiter import Waiter
 from tests.calls import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -58,6 +59,37 @@ def test_concurrent_closers_all_wait(gone):
         assert not any(closer.done() for closer in closers)
     assert [closer.result(LIMIT)[1] for closer in closers] == [["a"]] * 4
     assert not call.lease.cancelled
+
+
+def test_a_close_waits_for_what_it_passed_over_and_another_close_freed(gone, monkeypatch):
+    """Owners that are newer than their children are passed over, and come back by their edges."""
+
+    def hold_up_the_second(_):
+        second.append(in_thread(root.close))
+        assert asleep.wait(LIMIT)
+
+    def destroy_root(value):
+        root_is_going.set()
+        until(lambda: second[0].done() or len(sleeps) > 1)
+        fail(value)
+
+    def oversleep(waiter, seconds):
+        sleeps.append(None)
+        asleep.set()
+        assert root_is_going.wait(LIMIT)
+        sleep(waiter, seconds)
+
+    second, sleeps, asleep, root_is_going = [], [], threading.Event(), threading.Event()
+    sleep = Waiter.sleep
+    monkeypatch.setattr(Waiter, "sleep", oversleep)
+    leaf = gone("leaf")
+    with Handle(1, hold_up_the_second, owner=leaf):
+        middle, root = gone("middle"), Handle(1, destroy_root)
+        leaf.transfer(to=middle)
+        middle.transfer(to=root)
+        with pytest.raises(DestroyError):
+            root.close()
+    assert isinstance(second[0].exception(LIMIT), DestroyError)
 
 
 def test_last_lease_out_destroys_the_whole_tree(gone):
