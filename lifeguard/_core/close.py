@@ -21,7 +21,7 @@ from .failures import Failure, awaited, is_interrupted, raise_failures, settle_f
 from .log import log
 from .node import Node, owned
 from .process import process
-from .sweep import Obstacle, Sweep, is_busy, mark
+from .sweep import Sweep, is_busy, mark
 from .waiting import Wait, describe, is_leased_by, stands_still
 
 
@@ -81,23 +81,21 @@ def _finish(
     canceller, waiter = Canceller(sweep.draining if cancel else []), Waiter()
     patience = Wait(f"the close of {root.name!r}", partial(describe_sweep, sweep))
 
-    def see_through() -> Obstacle | None:
+    def see_through() -> str:
         while (obstacle := sweep.advance()) is not None:
             left = patience.began + timeout - monotonic()
             if is_interrupted(sweep.failures) or obstacle.is_behind(stands_still):
-                return obstacle
+                break
             if left <= 0 and obstacle.remains():
-                return obstacle
+                return describe_sweep(sweep) or " "
             pause = min(left, canceller.repeat())
             patience.sleep(waiter, obstacle.watched, obstacle.remains, pause)
-        return None
-
-    obstacle = see_through() if timeout == inf else patience.watched(see_through, timeout, sweep)
-    del awaited[sweep]
-    if obstacle is None:
         return ""
-    in_the_way = "" if obstacle.is_behind(stands_still) else describe_sweep(sweep) or " "
-    hand_over(sweep, cancel, off_loop)
+
+    in_the_way = see_through() if timeout == inf else patience.watched(see_through, timeout, sweep)
+    del awaited[sweep]
+    if sweep.queue:
+        hand_over(sweep, cancel, off_loop)
     return in_the_way
 
 

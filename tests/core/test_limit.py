@@ -4,6 +4,7 @@ from functools import partial
 import pytest
 
 from lifeguard import BusyError, ClosedError, Handle, Limit, guarded
+from lifeguard._core.sweep import Obstacle
 from tests.calls import Call
 from tests.waiting import LIMIT, in_thread, until
 
@@ -89,6 +90,19 @@ def test_a_holder_does_not_wait_for_its_own_place(gone):
         gone("b", lock=limit).close()
         assert gone == []
     assert gone == ["b", "a"]
+
+
+def test_a_close_that_gives_up_its_wait_has_not_timed_out(gone, monkeypatch):
+    def end_the_call_after_looking(obstacle, is_mine):
+        answer = is_behind(obstacle, is_mine)
+        call.finish()
+        return answer
+
+    is_behind, limit = Obstacle.is_behind, Limit(2)
+    monkeypatch.setattr(Obstacle, "is_behind", end_the_call_after_looking)
+    with gone("a", lock=limit) as a, a.lease(), Call(b := gone("b", lock=limit)) as call:
+        b.close()
+        assert gone == ["b"]
 
 
 def test_a_destructor_takes_a_place(gone):
