@@ -108,8 +108,10 @@ def hand_over(sweep: Sweep, cancel: bool, off_loop: bool = False) -> None:
     awaited.pop(sweep, None)
     successor = sweep.successor()
     successor.off_loop = off_loop
-    canceller = Canceller(successor.draining if cancel else [])
-    successor.park()
+    try:
+        canceller = Canceller(successor.draining if cancel else [])
+    finally:  # a hook that ended the wait may well raise again
+        successor.park()
     canceller.repeat_in_background()
 
 

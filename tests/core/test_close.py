@@ -202,6 +202,14 @@ def test_cancel_hook_is_repeated_until_the_call_ends(wait, gone):
     assert gone[-2:] == ["query", "db"]
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_last_lease_out_finishes_a_close_whose_cancel_hook_exits(wait, gone):
+    handle = gone("a", cancel=sys.exit)
+    with Call(handle), pytest.raises(SystemExit):
+        handle.close(wait=wait)
+    assert gone == ["a"]
+
+
 def test_cancel_hook_is_spared_while_an_open_handle_reaches_it(gone):
     hooks = []
     db = gone("db", cancel=hooks.append)
