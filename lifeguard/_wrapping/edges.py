@@ -87,9 +87,9 @@ def transfer(node: Node, to: Node) -> None:
                 _pass_on_need(resource, other, other)
             _pass_on_off_loop(resource)
 
-    if while_pinned([resource], PIN, partial(always, change_owner, pass_on)) is not None:
+    move = partial(while_pinned, [resource], PIN, partial(always, change_owner, pass_on))
+    if always(move, partial(_sweep_if_closed, former)) is not None:
         raise node.refusal(f"{subject}: ")
-    _sweep_if_closed(former)
 
 
 def give_owner(node: Node, owner: Node) -> bool:

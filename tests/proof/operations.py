@@ -306,6 +306,17 @@ def transfer(stage):
 
 
 @operation
+def transfer_from_a_closed_owner(stage):
+    heir, former = stage.add("heir"), stage.add("former")
+    a = stage.add("a", owner=former)
+    stage["a"].is_optional = True
+    stage.handles.append(share := a.share())
+    former.close()
+    yield partial(share.transfer, to=heir)
+    stage.require(former.destroyed or former.refs, "the former owner was not let go")
+
+
+@operation
 def keep(stage):
     a = stage.add("a")
     a.keep("key", bytearray())

@@ -8,6 +8,7 @@ CHEAP = [each for each in INTRUDERS if each != "fork"]
 
 def test_ctrl_c_at_every_line():
     names = "cancelled_lease locked_lease close_without_waiting close_that_defers child transfer"
+    names += " transfer_from_a_closed_owner"
     report = require(f"inject {names} --intruder interrupt --frames 1")
     assert "0 places" not in report.values()
 
