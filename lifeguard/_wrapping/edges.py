@@ -30,9 +30,10 @@ from .._gate.terms import (
     TRANSFERRED,
     Reentered,
 )
-from .._threads.interrupts import always
+from .._threads.interrupts import always, require_stack
 
 _NEED, _INHERITED = object(), object()  # begin the keys of kept objects that are ours
+_NEEDED_BY = object()  # the key of the heirs that get an edge to a node if it leaves them
 
 
 class _Need:
@@ -64,32 +65,48 @@ def need(node: Node, key: Hashable, other: Node | None) -> None:
         _relink(node, other, NEED, None, f"{node.name!r} cannot need {other.name!r}")
         edge.edge = resource, other
     keep(node, (_NEED, key), edge)
-    _pass_on_need(resource, (resource.serial, key), other)
+    for heir in _heirs(resource):
+        _inherit_need(heir, (resource.serial, key), other)
 
 
 def transfer(node: Node, to: Node) -> None:
+    require_stack()
     resource, subject = node.resource, f"{node.name!r} cannot be transferred to {to.name!r}"
     former = resource.owner
+    lifted: list[tuple[Node, Hashable]] = []
+
+    def lift(heir: Node, key: Any) -> None:
+        edge = heir.kept.get(key, [None])[0]
+        if type(edge) is _Need and edge.edge == (heir, resource) and key[0] is _INHERITED:
+            lifted.append((heir, key[1]))
+            edge.edge = None
+            gate.relink(heir, resource, None, NEED, None)
 
     def change_owner() -> None:
         # An heir that has been given a need of this node is about to free the node itself.
         for heir in [to.resource, *_heirs(to.resource)]:
-            edge = heir.kept.get((_INHERITED, resource), [None])[0]
-            if isinstance(edge, _Need) and edge.edge is not None and not to.closed:
-                gate.relink(*edge.edge, None, NEED, None)
-                edge.edge = None
+            lift(heir, (_INHERITED, resource))
+            if heir in resource.dependants():  # it may have come under a key of `need`
+                for key in heir.kept.copy():
+                    lift(heir, key)
         _relink(node, to, TRANSFER, resource.options.free_status, subject)
 
     def pass_on() -> None:
+        for heir, key in lifted:  # even if the transfer was refused
+            _inherit_need(heir, key, resource)
         if resource.owner is to:
             _pass_on_kept(resource)
-            for other in resource.needs:
-                _pass_on_need(resource, other, other)
+            for heir in _heirs(resource):
+                for other in resource.needs:
+                    _inherit_need(heir, other, other)
+            for user in list(resource.kept.get(_NEEDED_BY, [()])[0]):
+                for heir in [user, *_heirs(user)]:
+                    _inherit_need(heir, resource, resource)
             _pass_on_off_loop(resource)
 
-    move = partial(while_pinned, [resource], PIN, partial(always, change_owner, pass_on))
-    if always(move, partial(_sweep_if_closed, former)) is not None:
-        raise node.refusal(f"{subject}: ")
+    move = partial(while_pinned, [resource, to], PIN, partial(always, change_owner, pass_on))
+    if (gone := always(move, partial(_sweep_if_closed, former))) is not None:
+        raise (node if gone is resource else to).refusal(f"{subject}: ")
 
 
 def give_owner(node: Node, owner: Node) -> bool:
@@ -157,17 +174,27 @@ def _pass_on_kept(node: Node) -> None:
         node = heir
 
 
-def _pass_on_need(node: Node, key: Hashable, other: Node | None) -> None:
-    for heir in _heirs(node):
-        hold: object = None
-        if other is not None and other is not heir:
-            hold = edge = _Need()
-            if gate.relink(heir, None, other, NEED_EVEN_IF_CLOSED, None) != CYCLE:
-                edge.edge = heir, other
-            else:  # it depends on the heir, and so can last only until that is closed
-                share = ShareNode(other.value, None, other.name, QUIET)
-                gate.link(share, hold := gate.BaseHandle(), heir, (other,), (heir,))
-        gate.replace(heir, heir.kept.setdefault((_INHERITED, key), [None]), hold)
+def _inherit_need(heir: Node, key: Hashable, other: Node | None) -> None:
+    cell = heir.kept.setdefault((_INHERITED, key), [None])
+    if type(held := cell[0]) is not _Need or held.edge != (heir, other):
+        gate.replace(heir, cell, None if other is None else _hold(heir, other))
+
+
+def _hold(heir: Node, other: Node) -> object:
+    """What an heir has to keep, so that `other` lasts as long as it does."""
+    if heir in (line := [other.resource, *_heirs(other.resource)]):  # they are freed together
+        for each in line[: line.index(heir)]:
+            each.kept.setdefault(_NEEDED_BY, [set()])[0].add(heir)
+        return None
+    edge = _Need()
+    if gate.relink(heir, None, other, NEED_EVEN_IF_CLOSED, None) != CYCLE:
+        edge.edge = heir, other
+        return edge
+    # It depends on the heir, and so can last only until that is closed.
+    share = ShareNode(other.value, None, other.name, QUIET)
+    handle: object = gate.BaseHandle()
+    gate.link(share, handle, heir, (other,), (heir,))
+    return handle
 
 
 def _pass_on_off_loop(node: Node) -> None:

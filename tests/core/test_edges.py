@@ -150,6 +150,52 @@ def test_a_need_may_follow_its_user_to_the_new_owner(gone):
     assert (gone, font.destroyed) == (["document"], True)
 
 
+def test_a_need_added_after_the_transfer_may_follow_too(gone):
+    with gone("document") as document, gone("text") as text, gone("font") as font:
+        text.transfer(to=document)
+        text.need("font", font)
+        font.transfer(to=document)
+    assert gone == ["document"]
+
+
+def test_a_need_of_several_may_follow_them_during_a_call(gone):
+    with gone("document") as document, gone("font") as font, document.lease():
+        for _ in range(2):
+            gone("text", needs=[font]).transfer(to=document)
+        font.transfer(to=document)
+    assert gone == ["document"]
+
+
+def test_a_refused_transfer_of_a_need_leaves_it_with_the_heir(gone):
+    with gone("document") as document, gone("font") as font, gone("text", needs=[font]) as text:
+        text.transfer(to=document)
+        with pytest.raises(ValueError, match="cycle"):
+            font.transfer(to=text)
+    assert gone == ["document", "font"]
+
+
+@pytest.mark.parametrize("first", ["font", "text"])
+@pytest.mark.parametrize("mover", ["font", "page"])
+def test_a_need_that_leaves_the_heir_again_still_outlasts_it(mover, first, gone):
+    with gone("document") as document, gone("other") as other:
+        page, font = gone("page"), gone("font")
+        page.transfer(to=document)
+        moves = [(font, page), (text := gone("text", needs=[font]), document)]
+        for handle, to in moves if first == "font" else moves[::-1]:
+            handle.transfer(to=to)
+        text.close()
+        (font if mover == "font" else page).transfer(to=other)
+    assert gone == ["document", "other"]
+
+
+def test_a_dropped_heir_goes_with_a_need_that_it_has_taken_over(gone):
+    document, font = gone("document", warn=False), gone("font")
+    font.transfer(to=document)
+    gone("text", needs=[font]).transfer(to=document)
+    del document, font
+    assert gone == ["document"]
+
+
 def test_an_object_replaced_after_a_transfer_outlives_calls_on_the_new_owner(gone):
     with gone("document") as document, gone("text") as text:
         text.transfer(to=document)
