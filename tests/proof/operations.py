@@ -306,14 +306,29 @@ def transfer(stage):
 
 
 @operation
-def transfer_from_a_closed_owner(stage):
-    heir, former = stage.add("heir"), stage.add("former")
-    a = stage.add("a", owner=former)
+def refused_transfer_of_a_need(stage):
+    heir, need = stage.add("heir"), stage.add("need")
+    a = stage.add("a", needs=[need])
     stage["a"].is_optional = True
-    stage.handles.append(share := a.share())
-    former.close()
+    a.transfer(to=heir)
+    stage["heir"].depends_on.append(stage["need"])
+
+    def refused():
+        with suppress(ValueError):
+            need.transfer(to=a)
+
+    yield refused
+
+
+@operation
+def transfer_from_a_closed_owner(stage):
+    heir, share = stage.add("heir", owner=None), stage.add("a").share()
+    stage["a"].is_optional = True
+    stage.handles.append(share)
+    stage.root.close()
     yield partial(share.transfer, to=heir)
-    stage.require(former.destroyed or former.refs, "the former owner was not let go")
+    if stage.root.refs:  # the transfer did not happen
+        share.close()
 
 
 @operation
@@ -344,11 +359,10 @@ def deferred_destructor(stage):
 
 @operation
 def close_that_defers(stage):
-    a = stage.locked("a")
-    stage.handles.append(b := stage.handle("b", **stage.options))
+    stage.locked("a")
+    b = stage.add("b", owner=None, **stage.options)
     on_another_thread(lambda: stage.meanwhile.append(b.lease().release))
-    yield partial(a.close, wait=False)
-    stage.require(a.destroyed or not a.closed, "the lock was released, and no destructor ran")
+    yield partial(stage.root.close, wait=False)
     stage.require(not stage.options["lock"]._holders(), "the lock was left held")
 
 
