@@ -35,12 +35,17 @@ class Deferred:
 
 
 def defer(lock: Any, work: Deferred) -> None:
+    """As the collector: a signal handler's close must not wait behind a half-made turn."""
+    join = partial(_join_line, lock)
+    join(work) if in_collector() else as_collector(join, work)
+
+
+def _join_line(lock: Any, work: Deferred) -> None:
     """If this raises, it leaves no turn in line that nobody would use."""
     turn: Any = None
     me = [gate.current_holder()]
     try:
-        turn = gate.admit(None, PIN, lock, None, None, True)
-        lock._deferred[turn] = work
+        lock._deferred[turn := gate.admit(None, PIN, lock, None, None, True)] = work
         gate.watch(turn, None, wake := Resume(_when_granted, turn))
         if not turn._in_line and gate.unwatch(turn, None, wake):
             wake()

@@ -19,6 +19,10 @@ def test_a_collector_pass_at_every_line():
     assert "0 places" not in report.values()
 
 
+def test_a_signal_handlers_close_while_a_destructor_is_being_put_off():
+    require("inject close_that_defers --intruder close_in_signal_handler --frames 2")
+
+
 def test_every_short_stack():
     require("recurse locked_lease last_lease_out")
 
