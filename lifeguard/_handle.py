@@ -32,8 +32,8 @@ from ._core.options import (
     PLAIN,
     QUIET,
     RUNS_LATER,
+    Dispatcher,
     Options,
-    Place,
     StatusFunctions,
     check_function,
     choose,
@@ -167,8 +167,8 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         node = self._node_type(value, destroy, label, options)
         if lock is not None:
             node.lock = lock
-        if options.place is not None:
-            node.placed = True
+        if options.dispatcher is not None:
+            node.dispatched = True
         if reuse:
             node.reuse = True
         link(self, node, parent, needed)
@@ -372,7 +372,7 @@ def _with_options(
     if cancel is not None:
         check_function("cancel", cancel)
         cancel = taking_whole(cancel)
-    place, pool = _place(destroy_on)
+    dispatcher, pool = _dispatcher(destroy_on)
     leak = choose("at_exit", at_exit, "destroy", "leak")
     status = None
     if kind is not None:
@@ -385,20 +385,20 @@ def _with_options(
     libraries = [library._node for library in libraries_of(functions)]
     needed = tuple(dict.fromkeys([*needed, *libraries, *pool]))
     if status is None:
-        return destroy, Options(cancel, None, place, leak, warn), needed
+        return destroy, Options(cancel, None, dispatcher, leak, warn), needed
     status.create([*needed] if owner is None else [owner, *needed])
-    return status.destroy, Options(cancel, status.free, place, leak, warn), needed
+    return status.destroy, Options(cancel, status.free, dispatcher, leak, warn), needed
 
 
-def _place(destroy_on: object) -> tuple[Place | None, list[Node]]:
+def _dispatcher(destroy_on: object) -> tuple[Dispatcher | None, list[Node]]:
     """Where the destructor is to run, and the pool that it therefore needs."""
-    if destroy_on is None or isinstance(destroy_on, Place):
+    if destroy_on is None or isinstance(destroy_on, Dispatcher):
         return destroy_on, []
     if isinstance(destroy_on, str):
         if destroy_on != "off-loop":
             raise ValueError(f"destroy_on must be a ThreadPool or 'off-loop', not {destroy_on!r}")
         return OFF_LOOP, []
     pool = find_handle(destroy_on)
-    if not isinstance(place := getattr(pool, "_place", None), Place):
+    if not isinstance(dispatcher := getattr(pool, "_workers", None), Dispatcher):
         raise wrong_type("destroy_on", "a lifeguard.ThreadPool, 'off-loop' or None", destroy_on)
-    return place, [pool._node]
+    return dispatcher, [pool._node]

@@ -3,8 +3,9 @@
 Each gets a turn in the lock's line, and is run by the thread that hands that turn the lock. That
 thread runs all the others too: with a turn each, they would nest as deep as the line is long.
 
-A destructor that has a place is posted there together with its turn, or on a lock that is never
-free it would wait for ever. Not while that place is stuck in calls, which would stall the lock.
+A destructor that has a dispatcher is posted to it together with its turn, or on a lock that is
+never free it would wait for ever. But not while the dispatcher is stuck in calls: the turn would
+then stall the lock.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from .._gate.holder import Holder
 from .._gate.terms import PIN
 from .._threads.interrupts import always, require_stack
 from .collector import Resume, as_collector, in_collector
-from .options import Place
+from .options import Dispatcher
 from .process import process
 
 
@@ -24,14 +25,19 @@ class Deferred:
     """`afterwards` must be repeatable. It is called even if `with_lock` was not."""
 
     def __init__(
-        self, place: Place | None, with_lock: Callable[[], object], afterwards: Callable[[], object]
+        self,
+        dispatcher: Dispatcher | None,
+        with_lock: Callable[[], object],
+        afterwards: Callable[[], object],
     ) -> None:
-        self.place, self.with_lock, self.afterwards = place, with_lock, afterwards
+        self.dispatcher, self.with_lock, self.afterwards = dispatcher, with_lock, afterwards
         self.pid = process.pid
         self.taker: dict[None, list[Holder]] = {}  # the first to set it uses or releases the turn
 
     def belongs_elsewhere(self) -> bool:
-        return not (self.place is None or self.place.is_here() or self.place.is_stuck())
+        return not (
+            self.dispatcher is None or self.dispatcher.is_here() or self.dispatcher.is_stuck()
+        )
 
 
 def defer(lock: Any, work: Deferred) -> None:
@@ -71,9 +77,9 @@ def rescue(lock: Any) -> None:
 def _when_granted(turn: Any) -> None:
     if (work := turn._lock._deferred.get(turn)) is None or work.taker:
         return
-    if work.pid != process.pid:  # the parent's turn has no place here
+    if work.pid != process.pid:  # the turn is the parent process's
         turn._lock._deferred.pop(turn, None)
-    elif work.belongs_elsewhere() and work.place.post(partial(_when_granted, turn)):
+    elif work.belongs_elsewhere() and work.dispatcher.post(partial(_when_granted, turn)):
         pass
     elif in_collector():  # not behind the collector's other work, which may want the lock
         _run_all(turn)

@@ -14,8 +14,8 @@ class Failure(NamedTuple):
     is_heard: bool  # a caller of another close is going to raise it
 
 
-class ErrandsFailures(list[Failure]):
-    """An errand runs on a thread that no user is on, so even an interrupt is for those who wait."""
+class PostedFailures(list[Failure]):
+    """No user is on a posted sweep's thread, so even an interrupt is for those who wait."""
 
 
 # The sweeps that a caller is waiting for, with the list that each caller will read.
@@ -24,13 +24,13 @@ awaited: dict[Container[Node], list[Failure]] = {}
 
 def failed(node: Node, error: BaseException, failures: list[Failure]) -> None:
     """`failures` is that of the sweep which ran the destructor."""
-    is_errand = isinstance(failures, ErrandsFailures)
+    is_posted = isinstance(failures, PostedFailures)
     others = [
         (sweep, theirs)
         for sweep, theirs in awaited.copy().items()
-        if theirs is not failures and node in sweep and (is_errand or isinstance(error, Exception))
+        if theirs is not failures and node in sweep and (is_posted or isinstance(error, Exception))
     ]
-    if not is_errand:
+    if not is_posted:
         failures.append(Failure(node, error, is_heard=bool(others)))
     elif not others:
         _log(node, error)

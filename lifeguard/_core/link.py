@@ -82,9 +82,9 @@ def _turn_away(node: Node) -> None:
     if process.halted and is_cut_off():  # nobody would wait for its destructor
         gate.abandon(node)
     # Wait for no other thread: it may be the closer, which is waiting for this one's pins.
-    lock, place = node.lock, node.options.place
+    lock, dispatcher = node.lock, node.options.dispatcher
     has_lock = lock is None or is_locked_by(stands_still, lock)
-    close_logging_errors([node], wait=has_lock and (place is None or place.is_here()))
+    close_logging_errors([node], wait=has_lock and (dispatcher is None or dispatcher.is_here()))
 
 
 class Status:

@@ -16,15 +16,15 @@ from .._gate.holder import on_event_loop
 from .._threads.background import spawn
 
 
-class Place(ABC):
-    """Where a destructor has to run. No method blocks."""
+class Dispatcher(ABC):
+    """Takes a destructor to a thread on which it may run. No method blocks."""
 
     @abstractmethod
     def is_here(self) -> bool: ...
 
     @abstractmethod
     def post(self, work: Callable[[], object]) -> bool:
-        """False if there is no such place to be had, so that here will have to do."""
+        """False if there is no such thread to be had, so that here will have to do."""
 
     def is_stuck(self) -> bool:
         """Whether posted work has to wait for a user's call."""
@@ -35,7 +35,7 @@ class Place(ABC):
         return False
 
 
-class Background(Place):
+class Background(Dispatcher):
     """Any thread for which `suits()` is true; from the others, a new thread."""
 
     def __init__(self, suits: Callable[[], bool]) -> None:
@@ -63,8 +63,8 @@ class StatusFunctions:
 @dataclass(frozen=True, slots=True)
 class Options:
     cancel: Callable[[Any], object] | None = None
-    free_status: Callable[[Any], object] | None = None  # runs in place of a skipped destructor
-    place: Place | None = None
+    free_status: Callable[[Any], object] | None = None  # runs instead of a skipped destructor
+    dispatcher: Dispatcher | None = None
     leak: bool = False  # at_exit
     warn: bool = True
     is_whole: bool = False  # dropping it closes what it owns, which nobody else could

@@ -103,9 +103,9 @@ def sweep_sparing(sweep: Sweep, timeout: float, is_mine: IsMine = stands_still) 
 
 def _is_destructor(obstacle: Obstacle) -> bool:
     """Whether the wait is only for a destructor, which the deadline does not bound."""
-    node, place = obstacle.node, obstacle.place
+    node, dispatcher = obstacle.node, obstacle.dispatcher
     if node.state == DESTROYING:
         return True
-    if place is None or place.is_stuck() or node.busy or node.has_dependants:
+    if dispatcher is None or dispatcher.is_stuck() or node.busy or node.has_dependants:
         return False
     return node.lock is None or not any(node.lock._holders())

@@ -19,16 +19,16 @@ from .._threads.background import spawn
 from .._threads.interrupts import require_stack
 from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
-from .failures import ErrandsFailures, Failure, awaited, settle_failures
+from .failures import Failure, PostedFailures, awaited, settle_failures
 from .log import log
 from .node import Node, by_age, owned
-from .options import OFF_LOOP, Place
+from .options import OFF_LOOP, Dispatcher
 from .process import in_forked_child, process
 from .waiting import IsMine, is_leased_by, is_locked_by, stands_still
 
 is_busy = attrgetter("busy")
 
-# The nodes that are left to a place or a lock to destroy, so that closing again adds nothing there.
+# The nodes that a dispatcher or a lock is to destroy, so that closing again adds nothing there.
 sent: set[Node] = set()
 in_forked_child(sent.clear)
 
@@ -37,15 +37,15 @@ class Obstacle(NamedTuple):
     node: Node
     watched: Any  # the node, or a turn in its lock
     remains: Callable[[], object]
-    place: Place | None = None  # where the destructor has been sent
+    dispatcher: Dispatcher | None = None  # where the destructor has been sent
 
     def is_behind(self, is_mine: IsMine) -> bool:
         """Whether the caller would be waiting for itself."""
-        node, place = self.node, self.node.options.place
+        node, dispatcher = self.node, self.node.options.dispatcher
         return (
             is_leased_by(is_mine, [node])
             or (node.state == CLOSED and is_locked_by(is_mine, node.lock))
-            or (place is not None and place.waits_for_this_thread())
+            or (dispatcher is not None and dispatcher.waits_for_this_thread())
         )
 
 
@@ -60,10 +60,10 @@ def mark(roots: list[Node], with_owned: bool = True) -> list[Node]:
 
 class Sweep:
     off_loop = False  # it is to run no destructor on an event loop's thread
-    is_errand = False  # it destroys one node for another sweep, which sees to what that frees
+    is_posted = False  # it destroys one node for another sweep, which sees to what that frees
     is_parked = False
     identity: object = None  # equal for sweeps that have the same work to do
-    posted: Node | None = None
+    last_posted: Node | None = None
     turn: Any = None  # in the lock of the node at the end of the queue
     spared: Collection[Node] = ()  # to be passed over
     passed: list[Node] | None = None  # if a list, gets each finished node
@@ -105,7 +105,7 @@ class Sweep:
             self.leave_line()
             if self.passed is not None and node.state == DONE:
                 self.passed.append(node)
-            if not self.is_errand and (freed := node.freed()):
+            if not self.is_posted and (freed := node.freed()):
                 self.enqueue(freed)
                 del self.queue[bisect_left(self.queue, node.serial, key=by_age)]
             else:
@@ -128,16 +128,16 @@ class Sweep:
                 self.identity = self.identity and object()
 
     def _destroy(self, node: Node) -> Obstacle | None:
-        """Destroy a node in its place, and with its lock. None if this sweep is done with it."""
+        """Destroy a node on the right thread, with its lock. None if this sweep is done with it."""
         if node.state != CLOSED or node.skip == ABANDONED or node.busy or node.has_dependants:
             self.leave_line()
             return self._why_not(node)
-        place = _place_of(node, self.off_loop)
-        if (place is not None or node.lock is not None) and _runs_users_code(node):
-            if place is not None and not place.is_here():
+        dispatcher = _dispatcher_of(node, self.off_loop)
+        if (dispatcher is not None or node.lock is not None) and _runs_users_code(node):
+            if dispatcher is not None and not dispatcher.is_here():
                 self.leave_line()
-                if self._post(node, place):
-                    return Obstacle(node, node, lambda: node.state != DONE, place)
+                if self._post(node, dispatcher):
+                    return Obstacle(node, node, lambda: node.state != DONE, dispatcher)
             if node.lock is not None and (obstacle := self._take_turn(node)) is not None:
                 return obstacle
         return None if gate.destroy(node, self.failures) else _AGAIN
@@ -159,14 +159,14 @@ class Sweep:
         Sweep([node]).park()  # a close waits for its own leases only
         return None
 
-    def _post(self, node: Node, place: Place) -> bool:
-        """A caller posts an errand of its own: it may have interrupted whoever began to."""
-        post = partial(place.post, partial(_run_errand, node, self.off_loop))
-        if self not in awaited or place.is_stuck():
+    def _post(self, node: Node, dispatcher: Dispatcher) -> bool:
+        """A caller posts a sweep of its own: it may have interrupted whoever began to post one."""
+        post = partial(dispatcher.post, partial(_run_posted, node, self.off_loop))
+        if self not in awaited or dispatcher.is_stuck():
             return _send(node, post)
-        if self.posted is not node and not post():
+        if self.last_posted is not node and not post():
             return False
-        self.posted = node
+        self.last_posted = node
         return True
 
     def _take_turn(self, node: Node) -> Obstacle | None:
@@ -212,7 +212,7 @@ class Sweep:
         """A close that is retried finds its first sweep under the same key, and adds no second."""
         if self.identity is None:
             self.identity = frozenset([*self.nodes, *self.queue])
-        return self.retiring, self.off_loop, self.is_errand, self.identity
+        return self.retiring, self.off_loop, self.is_posted, self.identity
 
     def _wake(self) -> None:
         if self.is_parked:  # if not, the gate is trying again after an interrupt that `park` met
@@ -222,7 +222,7 @@ class Sweep:
         """A new sweep for what this one leaves undone, wherever it has stopped."""
         self.leave_line()
         sweep = Sweep(self.nodes, self.retiring)
-        sweep.off_loop, sweep.is_errand = self.off_loop, self.is_errand
+        sweep.off_loop, sweep.is_posted = self.off_loop, self.is_posted
         sweep.failures = self.failures
         sweep.enqueue(self.queue)
         return sweep
@@ -241,8 +241,8 @@ def _is_in(oldest_first: list[Node], node: Any) -> bool:
     return oldest_first[at : at + 1] == [node]
 
 
-def _place_of(node: Node, off_loop: bool) -> Place | None:
-    return node.options.place or (OFF_LOOP if off_loop or node.off_loop else None)
+def _dispatcher_of(node: Node, off_loop: bool) -> Dispatcher | None:
+    return node.options.dispatcher or (OFF_LOOP if off_loop or node.off_loop else None)
 
 
 def _runs_users_code(node: Node) -> bool:
@@ -265,23 +265,23 @@ def _send(node: Node, send: Callable[[], object]) -> bool:
         raise
 
 
-def _run_errand(node: Node, off_loop: bool) -> None:
+def _run_posted(node: Node, off_loop: bool) -> None:
     sent.discard(node)
     sweep = Sweep([node])
-    sweep.is_errand, sweep.off_loop, sweep.failures = True, off_loop, ErrandsFailures()
+    sweep.is_posted, sweep.off_loop, sweep.failures = True, off_loop, PostedFailures()
     sweep.park()
 
 
 def _defer(node: Node, off_loop: bool) -> None:
-    place = _place_of(node, off_loop)
+    dispatcher = _dispatcher_of(node, off_loop)
     failures: list[Failure] = []
 
     def destroy_if_here() -> None:
-        if place is None or place.is_here():
+        if dispatcher is None or dispatcher.is_here():
             gate.destroy(node, failures)
 
     def afterwards() -> None:
-        _run_errand(node, off_loop)
+        _run_posted(node, off_loop)
         settle_failures(failures)
 
-    defer(node.lock, Deferred(place, destroy_if_here, afterwards))
+    defer(node.lock, Deferred(dispatcher, destroy_if_here, afterwards))

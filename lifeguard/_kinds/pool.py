@@ -15,7 +15,7 @@ from .._core.cancel import without_rights
 from .._core.collector import in_collector
 from .._core.log import log
 from .._core.node import Node
-from .._core.options import Background, Place, wrong_type
+from .._core.options import Background, Dispatcher, wrong_type
 from .._core.process import process
 from .._gate import Lease, gate
 from .._gate.terms import PIN
@@ -29,7 +29,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _Workers(Place):
+class _Workers(Dispatcher):
     """The threads. They do not refer to the ThreadPool, so that dropping it stops them."""
 
     def __init__(self) -> None:
@@ -185,7 +185,7 @@ class ThreadPool(Handle[object], Executor):
             raise wrong_type("workers", "an int", workers)
         if workers < 1:
             raise ValueError(f"workers must be 1 or more, not {workers}")
-        self._place = threads = _Workers()
+        self._workers = threads = _Workers()
         try:
             threads.start(workers, name if isinstance(name, str) else "ThreadPool")
             elsewhere: Any = _Elsewhere(threads)
@@ -206,12 +206,12 @@ class ThreadPool(Handle[object], Executor):
         # close never waits on a thread that holds one of the leases.
         with self.lease():
             try:
-                if threads_are_greenlets() and not self._place.is_here():
+                if threads_are_greenlets() and not self._workers.is_here():
                     task._settle_on_hub()
-                on_cancel = partial(task._on_cancel, self._place)
+                on_cancel = partial(task._on_cancel, self._workers)
                 task._lease = self.lease(on_cancel=on_cancel, handoff=True)
                 task.add_done_callback(_let_go)  # early: a later one may wait for the pool
-                self._place.post(partial(task._run, self._node, self._place))
+                self._workers.post(partial(task._run, self._node, self._workers))
                 return task
             except BaseException:  # Ctrl-C: `shutdown()` must not wait for a task never queued
                 if task.cancel():
@@ -222,7 +222,7 @@ class ThreadPool(Handle[object], Executor):
         self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
     ) -> None:
         """As on any handle. With `cancel=False`, not even the exit cancels the queued tasks."""
-        self._place.is_finishing = not cancel
+        self._workers.is_finishing = not cancel
         super().close(cancel=cancel, wait=wait, timeout=timeout)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Changing what a resource keeps, needs or belongs to, after it has been made.
 
-C frees a transferred resource along with its **heir**, which may be long after its own node is
-done. So whatever it keeps or needs, at the transfer or later, is given to each heir too.
+C frees a transferred resource along with its **recipient**, which may be long after its own node is
+done. So whatever it keeps or needs, at the transfer or later, is given to each recipient too.
 """
 
 from collections.abc import Hashable
@@ -32,8 +32,8 @@ from .._gate.terms import (
 )
 from .._threads.interrupts import always, require_stack
 
-_NEED, _INHERITED = object(), object()  # begin the keys of kept objects that are ours
-_NEEDED_BY = object()  # the key of the heirs that get an edge to a node if it leaves them
+_NEED, _RECEIVED = object(), object()  # begin the keys of kept objects that are ours
+_NEEDED_BY = object()  # the key of the recipients that get an edge to a node if it leaves them
 
 
 class _Need:
@@ -51,8 +51,8 @@ def keep(node: Node, key: Hashable, obj: object) -> None:
     hash(key)
     resource = node.resource
     cell = resource.kept.setdefault(key, [None])
-    if heirs := _heirs(resource):  # a call on any of them can reach the old object
-        gate.replace(heirs[-1], cell[:], None)
+    if recipients := _recipients(resource):  # a call on any of them can reach the old object
+        gate.replace(recipients[-1], cell[:], None)
     if _is_gone(node) or not gate.replace(resource, cell, obj):
         raise node.refusal()
     _pass_on_kept(resource)
@@ -65,8 +65,8 @@ def need(node: Node, key: Hashable, other: Node | None) -> None:
         _relink(node, other, NEED, None, f"{node.name!r} cannot need {other.name!r}")
         edge.edge = resource, other
     keep(node, (_NEED, key), edge)
-    for heir in _heirs(resource):
-        _inherit_need(heir, (resource.serial, key), other)
+    for recipient in _recipients(resource):
+        _receive_need(recipient, (resource.serial, key), other)
 
 
 def transfer(node: Node, to: Node) -> None:
@@ -75,33 +75,33 @@ def transfer(node: Node, to: Node) -> None:
     former = resource.owner
     lifted: list[tuple[Node, Hashable]] = []
 
-    def lift(heir: Node, key: Any) -> None:
-        edge = heir.kept.get(key, [None])[0]
-        if type(edge) is _Need and edge.edge == (heir, resource) and key[0] is _INHERITED:
-            lifted.append((heir, key[1]))
+    def lift(recipient: Node, key: Any) -> None:
+        edge = recipient.kept.get(key, [None])[0]
+        if type(edge) is _Need and edge.edge == (recipient, resource) and key[0] is _RECEIVED:
+            lifted.append((recipient, key[1]))
             edge.edge = None
-            gate.relink(heir, resource, None, NEED, None)
+            gate.relink(recipient, resource, None, NEED, None)
 
     def change_owner() -> None:
-        # An heir that has been given a need of this node is about to free the node itself.
-        for heir in [to.resource, *_heirs(to.resource)]:
-            lift(heir, (_INHERITED, resource))
-            if heir in resource.dependants():  # it may have come under a key of `need`
-                for key in heir.kept.copy():
-                    lift(heir, key)
+        # A recipient that has been given a need of this node is about to free the node itself.
+        for recipient in [to.resource, *_recipients(to.resource)]:
+            lift(recipient, (_RECEIVED, resource))
+            if recipient in resource.dependants():  # it may have come under a key of `need`
+                for key in recipient.kept.copy():
+                    lift(recipient, key)
         _relink(node, to, TRANSFER, resource.options.free_status, subject)
 
     def pass_on() -> None:
-        for heir, key in lifted:  # even if the transfer was refused
-            _inherit_need(heir, key, resource)
+        for recipient, key in lifted:  # even if the transfer was refused
+            _receive_need(recipient, key, resource)
         if resource.owner is to:
             _pass_on_kept(resource)
-            for heir in _heirs(resource):
+            for recipient in _recipients(resource):
                 for other in resource.needs:
-                    _inherit_need(heir, other, other)
+                    _receive_need(recipient, other, other)
             for user in list(resource.kept.get(_NEEDED_BY, [()])[0]):
-                for heir in [user, *_heirs(user)]:
-                    _inherit_need(heir, resource, resource)
+                for recipient in [user, *_recipients(user)]:
+                    _receive_need(recipient, resource, resource)
             _pass_on_off_loop(resource)
 
     move = partial(while_pinned, [resource, to], PIN, partial(always, change_owner, pass_on))
@@ -159,41 +159,42 @@ def _sweep_if_closed(node: Node | None) -> None:
         Sweep([node]).park()
 
 
-def _heirs(node: Node) -> list[Node]:
-    heirs = []
+def _recipients(node: Node) -> list[Node]:
+    recipients = []
     while node.skip == TRANSFERRED:
-        heirs.append(node := node.owner.resource)
-    return heirs
+        recipients.append(node := node.owner.resource)
+    return recipients
 
 
 def _pass_on_kept(node: Node) -> None:
-    """Each heir keeps the very dict of the one before, and so whatever is added to it."""
-    for heir in _heirs(node):
+    """Each recipient keeps the very dict of the one before, and so whatever is added to it."""
+    for recipient in _recipients(node):
         if node.kept:
-            heir.kept.setdefault((_INHERITED, node.serial), [node.kept])
-        node = heir
+            recipient.kept.setdefault((_RECEIVED, node.serial), [node.kept])
+        node = recipient
 
 
-def _inherit_need(heir: Node, key: Hashable, other: Node | None) -> None:
-    cell = heir.kept.setdefault((_INHERITED, key), [None])
-    if type(held := cell[0]) is not _Need or held.edge != (heir, other):
-        gate.replace(heir, cell, None if other is None else _hold(heir, other))
+def _receive_need(recipient: Node, key: Hashable, other: Node | None) -> None:
+    cell = recipient.kept.setdefault((_RECEIVED, key), [None])
+    if type(held := cell[0]) is not _Need or held.edge != (recipient, other):
+        gate.replace(recipient, cell, None if other is None else _hold(recipient, other))
 
 
-def _hold(heir: Node, other: Node) -> object:
-    """What an heir has to keep, so that `other` lasts as long as it does."""
-    if heir in (line := [other.resource, *_heirs(other.resource)]):  # they are freed together
-        for each in line[: line.index(heir)]:
-            each.kept.setdefault(_NEEDED_BY, [set()])[0].add(heir)
+def _hold(recipient: Node, other: Node) -> object:
+    """What a recipient has to keep, so that `other` lasts as long as it does."""
+    line = [other.resource, *_recipients(other.resource)]
+    if recipient in line:  # they are freed together
+        for each in line[: line.index(recipient)]:
+            each.kept.setdefault(_NEEDED_BY, [set()])[0].add(recipient)
         return None
     edge = _Need()
-    if gate.relink(heir, None, other, NEED_EVEN_IF_CLOSED, None) != CYCLE:
-        edge.edge = heir, other
+    if gate.relink(recipient, None, other, NEED_EVEN_IF_CLOSED, None) != CYCLE:
+        edge.edge = recipient, other
         return edge
-    # It depends on the heir, and so can last only until that is closed.
+    # It depends on the recipient, and so can last only until that is closed.
     share = ShareNode(other.value, None, other.name, QUIET)
     handle: object = gate.BaseHandle()
-    gate.link(share, handle, heir, (other,), (heir,))
+    gate.link(share, handle, recipient, (other,), (recipient,))
     return handle
 
 

@@ -112,7 +112,7 @@ struct Node {
     Py_ssize_t serial; /* fixed */
     int count;
     unsigned generation;
-    char state, skip, forked, reuse, tracked, keeps_alive, off_loop, placed;
+    char state, skip, forked, reuse, tracked, keeps_alive, off_loop, dispatched;
     char seen; /* within one transition */
 };
 

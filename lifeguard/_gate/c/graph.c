@@ -431,7 +431,7 @@ sweep(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
         Py_ssize_t last = PyList_GET_SIZE(queue) - 1;
         Node *node = (Node *)PyList_GET_ITEM(queue, last);
         Transition transition = begin(node);
-        int is_simple = !node->placed && !node->off_loop;
+        int is_simple = !node->dispatched && !node->off_loop;
         end(&transition);
         if ((status = is_simple ? destroy_node(node, args[1], node->lock) : 0) <= 0) {
             break;

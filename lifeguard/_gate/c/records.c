@@ -244,7 +244,7 @@ static PyGetSetDef node_getset[] = {
     FIELD(tracked, get_flag, set_flag),
     FIELD(keeps_alive, get_flag, set_flag),
     FIELD(off_loop, get_flag, set_flag),
-    FIELD(placed, get_flag, set_flag),
+    FIELD(dispatched, get_flag, set_flag),
     FIELD(forked, get_flag, NULL),
     FIELD(state, get_number, NULL),
     FIELD(skip, get_number, NULL),

@@ -185,7 +185,7 @@ def sweep(queue: list[Any], failures: object) -> None:
     """
     while queue:
         node = queue[-1]
-        if node.placed or node.off_loop or not _destroy(node, failures, node.lock):
+        if node.dispatched or node.off_loop or not _destroy(node, failures, node.lock):
             return
         for freed in node.freed():
             at = bisect_left(queue, freed.serial, key=attrgetter("serial"))
@@ -195,7 +195,7 @@ def sweep(queue: list[Any], failures: object) -> None:
 
 
 def destroy(node: Node, failures: object) -> bool:
-    """Destroy a node if it is ready. The caller has seen to its lock and its place."""
+    """Destroy a node if it is ready. The caller has seen to its lock and its thread."""
     return _destroy(node, failures, None)
 
 

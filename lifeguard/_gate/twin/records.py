@@ -35,7 +35,7 @@ class Node:
         self.tracked = False  # the policy hears of each lease
         self.keeps_alive = False  # the handles that it owns are not collected
         self.off_loop = False  # passed on to what it owns
-        self.placed = False  # like `off_loop`, it has `sweep` leave the node to the core
+        self.dispatched = False  # like `off_loop`, it has `sweep` leave the node to the core
 
         # The core's own, which the gate only stores.
         self.label = label

@@ -74,7 +74,10 @@ class Runner:
         """
         call = self._queued_call(output_names, input_feed, run_options)
         return lifeguard.submit(
-            self._target(), call.perform, executor=self._place(executor), **call.stopping(timeout)
+            self._target(),
+            call.perform,
+            executor=self._choose(executor),
+            **call.stopping(timeout),
         )
 
     async def arun(
@@ -89,7 +92,10 @@ class Runner:
         """Run the model off the event loop. Cancelling the task stops the run."""
         call = self._queued_call(output_names, input_feed, run_options)
         outputs: Outputs = await lifeguard.acall(
-            self._target(), call.perform, executor=self._place(executor), **call.stopping(timeout)
+            self._target(),
+            call.perform,
+            executor=self._choose(executor),
+            **call.stopping(timeout),
         )
         return outputs
 
@@ -101,7 +107,7 @@ class Runner:
             input_feed = dict(input_feed)
         return self._call_type(output_names, input_feed, run_options)
 
-    def _place(self, executor: Executor | None) -> Executor | None:
+    def _choose(self, executor: Executor | None) -> Executor | None:
         if executor is not None and not isinstance(executor, Executor):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
         return executor if self._executor is None else self._executor
