@@ -72,6 +72,7 @@ class Account:
         self.allow = allow
         self.nodes: dict[Node, None] = {}  # those that it made or leased
         self.judged = False
+        self.pid = process.pid
         self._prune_at = _PRUNE_AT
 
     def add(self, node: Node) -> None:

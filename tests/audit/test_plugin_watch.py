@@ -150,6 +150,32 @@ def test_pytests_own_doings_are_not_leaks(run):
     assert blamed(run(code, *args, "--timeout-method=thread")) == ["FAILED test_failed"]
 
 
+def test_a_forked_child_answers_only_for_the_tests_that_it_begins(run):
+    code = """
+    @pytest.fixture(scope="module")
+    def server():
+        fd = libc.open(b"/dev/null", 0)
+        yield
+        if os.getpid() == parent: os.close(fd)
+
+    parent = os.getpid()
+
+    def test_fork(server):
+        file = open(__file__)
+        if os.fork():
+            file.close()
+            os.wait()
+        else:
+            kept.append(file)
+
+    def test_in_child():
+        if os.getpid() != parent: kept.append(socket.socket())
+    """
+    result = run(code, "--lifeguard-watch=all", "--capture=no")
+    errors = [line.split()[1] for line in result.outlines if line.startswith("ERROR ")]
+    assert (errors, result.ret) == (["test_it.py::test_in_child"], 0)  # the status is the parent's
+
+
 def test_a_wide_fixtures_leak_is_in_the_junit_xml_under_xdist(run, pytester):
     code = """
     @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ _of_executors: weakref.WeakKeyDictionary[object, Birth] = weakref.WeakKeyDiction
 _handlers: dict[str, list[Callable[..., object]]] = {}
 _here = ThreadLocal()
 
-in_forked_child(recording.clear)  # a child is not audited
+in_forked_child(recording.clear)  # until the child begins a test or block of its own
 in_forked_child(imports.listeners.clear)
 
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import TypeAlias
 
+from ..._core.process import process
 from ..._gate.holder import current_task
 from ..._stdlib import RLock, current_frames, get_ident
 from .. import _verdict
@@ -120,6 +121,8 @@ class Watch:
 
     def charges(self, account: Account) -> list[Suspect]:
         """What the account answers for, as of the last look."""
+        if account.pid != process.pid:  # a forked child has only copies of what its parent made
+            return []
         found = []
         for kind in self._kinds:
             for thing in kind.things():
