@@ -21,7 +21,7 @@ from .._core.process import process
 from .._gate import gate
 from .._gate.holder import current_task
 from .._gate.terms import DONE
-from .._stdlib import warning_filters
+from .._stdlib import get_frame, warning_filters
 from ._allow import Allow
 from ._stack import Stack, capture, lines, users_line
 
@@ -161,19 +161,19 @@ class _Recorder:
         ambient = self.ambient
         return () if ambient is None or ambient.allow.everything else (ambient,)
 
-    def origin(self) -> Origin | None:
-        """The origin of what is being made now, unless nobody would answer for it."""
+    def accounts(self) -> tuple[Account, ...]:
+        """Those that answer for what is being made now."""
         accounts = self._ambient()
         if _open_blocks:
             blocks = _blocks_here() or [b for b in list(_open_blocks) if b.may_have_started()]
             accounts = (*accounts, *blocks)
-        return Origin(capture(), accounts, this_thread()) if accounts else None
+        return accounts
 
     def _charge(self, node: Node) -> Origin | None:
-        if (origin := self.origin()) is not None:
-            for account in origin.accounts:
-                account.add(node)
-        return origin
+        accounts = self.accounts()
+        for account in accounts:
+            account.add(node)
+        return Origin(capture(get_frame(1)), accounts, this_thread()) if accounts else None
 
     # The core's Observer.
 
@@ -185,7 +185,7 @@ class _Recorder:
         return self._charge(node)
 
     def closing(self, nodes: list[Node]) -> None:
-        stack = capture() if nodes else ()
+        stack = capture(get_frame(0)) if nodes else ()
         for node in nodes:
             node.trace = node.trace or Trace(None)
             if node.trace.closer is None:

@@ -8,8 +8,6 @@ from enum import Enum
 from types import CodeType, FrameType
 from typing import TypeAlias
 
-from .._stdlib import get_frame
-
 # Innermost first: the code, line number and module of each frame. It refers to no local variable.
 Stack: TypeAlias = tuple[tuple[CodeType, int, str], ...]
 
@@ -47,6 +45,10 @@ class Author(Enum):
     RUNNER = "what started the user's code"
 
 
+# For loops over frames: Python 3.11 is slow to look up a member.
+USER, PLUMBING, RUNNER = Author.USER, Author.PLUMBING, Author.RUNNER
+
+
 @functools.lru_cache(maxsize=4096)
 def author(path: str) -> Author:
     folders = path.split(os.sep)[:-1]
@@ -67,19 +69,18 @@ def author_of(frame: FrameType) -> Author:
     return author(path)
 
 
-def capture() -> Stack:
-    """The frames of users and installed packages that led here."""
+def capture(frame: FrameType | None) -> Stack:
+    """The frames of users and installed packages, from this one outwards."""
     frames = []
     wanted = _USER_FRAMES
-    frame: FrameType | None = get_frame(1)
     while frame is not None and wanted:
         code = frame.f_code
         by = author(code.co_filename) if code.co_filename[:1] != "<" else author_of(frame)
-        if by is Author.RUNNER:
+        if by is RUNNER:
             break
-        if by is not Author.PLUMBING:
+        if by is not PLUMBING:
             frames.append((code, frame.f_lineno or 0, str(frame.f_globals.get("__name__"))))
-            wanted -= by is Author.USER
+            wanted -= by is USER
         frame = frame.f_back
     return tuple(frames)
 

@@ -15,14 +15,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 from ..._core.process import in_forked_child
 from ..._stdlib import ThreadLocal, get_frame, get_ident
 from .._recorder import Origin, recorder
-from .._stack import Author, Stack, author, capture
+from .._stack import PLUMBING, RUNNER, Stack, author, capture
 from . import imports
 
 # Where the standard library starts what it then keeps for the whole process, or for a whole loop.
@@ -62,36 +61,35 @@ class Birth:
 
 def note() -> Birth:
     """The birth of what is being made now."""
-    parent, caller = _birth_of_this_thread(), _caller()
-    origin = None if caller is _Caller.KEEPER else recorder.origin()
-    if origin is None:
-        origin = Origin((), (), None)
-    elif (accounts := getattr(_here, "executors_accounts", None)) is not None:
-        origin.accounts = accounts
-    elif caller is _Caller.THREAD:
-        origin.accounts = () if parent is None else parent.origin.accounts
-    origin.stack += getattr(_here, "submitted_at", ())
-    return Birth(origin, now(), get_ident(), imports.depth(), parent)
+    parent, accounts = _birth_of_this_thread(), recorder.accounts()
+    frame, is_kept = _maker(get_frame(1))
+    stack: Stack = getattr(_here, "submitted_at", ())
+    if is_kept or not accounts:
+        accounts = ()
+    else:
+        stack = capture(frame) + stack
+        if (executors := getattr(_here, "executors_accounts", None)) is not None:
+            accounts = executors
+        elif frame is None:  # it works for whoever started it
+            accounts = () if parent is None else parent.origin.accounts
+    return Birth(Origin(stack, accounts, None), now(), get_ident(), imports.depth(), parent)
 
 
-class _Caller(Enum):
-    CODE = "the audited code"
-    KEEPER = "the test runner, for itself, or the standard library, to keep"
-    THREAD = "a thread that runs only the standard library, on behalf of whoever started it"
+def _maker(frame: FrameType | None) -> tuple[FrameType | None, bool]:
+    """The frame that asked for a thing, or None on a thread that runs only the standard library.
 
-
-def _caller() -> _Caller:
-    frame: FrameType | None = get_frame(2)
+    With it, whether the test runner or the standard library is to keep the thing for itself.
+    """
     while frame is not None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
-        if (by := author(code.co_filename)) is not Author.PLUMBING:
-            return _Caller.KEEPER if by is Author.RUNNER else _Caller.CODE
+        if (by := author(code.co_filename)) is not PLUMBING:
+            return frame, by is RUNNER
         if code.co_name in _KEPT_BY_STDLIB.get(module, ()):
-            return _Caller.KEEPER
+            return frame, True
         if code.co_name in _WORK.get(module, ()):
-            return _Caller.CODE
+            return frame, False
         frame = frame.f_back
-    return _Caller.THREAD
+    return None, False
 
 
 def _birth_of_this_thread() -> Birth | None:
@@ -185,7 +183,7 @@ def _around_submit(submit: Callable[..., Any]) -> Callable[..., Any]:
         is_imported = birth is None or birth.import_depth > imports.depth()
         _here.executors_accounts = () if birth is None or is_imported else birth.origin.accounts
         if args and type(executor).__module__ == "concurrent.futures.thread":
-            args = (functools.partial(_work_for, capture(), args[0]), *args[1:])
+            args = (functools.partial(_work_for, capture(get_frame(1)), args[0]), *args[1:])
         try:
             return submit(executor, *args, **kwargs)
         finally:

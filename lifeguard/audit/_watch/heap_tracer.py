@@ -14,9 +14,8 @@ from contextlib import suppress
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from .._stack import Author, Stack, author, author_of
+from .._stack import USER, Author, Stack, author, author_of
 
-_USER = Author.USER
 _READINGS = 100
 _CALLS = 1000
 _LOOP = 3  # steps in a row at one site, after which the rest is taken to be more of the same
@@ -78,7 +77,7 @@ class HeapTracer:
         self._calls -= 1
         if self._is_over or self._calls <= 0:
             self._give_up()
-        elif author(frame.f_code.co_filename) is _USER and _is_users(frame):  # cheapest first
+        elif author(frame.f_code.co_filename) is USER and _is_users(frame):  # cheapest first
             self._outer.append((self._line, self._library))
             return self._in_users_code
         elif self._library is None and self._line and self._read():
@@ -143,7 +142,7 @@ def _reference(value: object) -> Callable[[], object] | None:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return author_of(frame) is _USER
+    return author_of(frame) is USER
 
 
 def _position(frame: FrameType) -> tuple[CodeType, int, str]:
