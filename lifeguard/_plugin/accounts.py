@@ -21,14 +21,17 @@ class FixtureAccount(Account):
         self.name = fixture.argname
         self.scope: str = request.scope
         self.has_failed = False
-        function = inspect.unwrap(fixture.func)
+        self._function = function = inspect.unwrap(fixture.func)
         self.module = str(getattr(function, "__module__", ""))
         self._fixture, self._node = fixture, request.node
         self._code: CodeType | None = getattr(function, "__code__", None)
-        self._has_teardown = (
-            inspect.isgeneratorfunction(function)
-            or inspect.isasyncgenfunction(function)
-            or "request" in fixture.argnames
+
+    @property
+    def _has_teardown(self) -> bool:
+        return (
+            inspect.isgeneratorfunction(self._function)
+            or inspect.isasyncgenfunction(self._function)
+            or "request" in self._fixture.argnames
         )
 
     @property
