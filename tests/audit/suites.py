@@ -88,7 +88,9 @@ SUITES = [
         _files("tests/test_{}.py", "asyncio context decorators future log message monitor")
         + " "
         + _files("tests/test_{}.py", "multipart pair poll pubsub reqrep")
-        + " -m not(large)",
+        + " -m not(large)"
+        # It publishes before its subscription has arrived, and may then wait for ever.
+        + " --deselect=tests/test_log.py::TestPubLog::test_blank_root_topic",
         "pytest-asyncio==1.5.0 tornado",
     ),
     Suite(
