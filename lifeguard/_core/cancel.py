@@ -48,12 +48,19 @@ def without_rights(function: Callable[[], T]) -> T:
         return function()
 
 
-def cancel_calls(node: Node, which: object = None) -> None:
-    """Cancel a node's calls: all of them, a holder's, or one lease."""
+def cancel_calls(node: Node, lease: Any = None) -> None:
+    """Cancel a node's calls: all, or `lease`, or if that is on another node, its holder's."""
     require_stack()
     # A hook that cancels again leaves the rest to its caller, or they would all nest.
     again = not _is_in_hook(node)
     hooks: list[Hook] = []
+
+    def flag() -> list[Hook]:
+        if lease is None or lease._node is node:
+            return gate.cancel(node, lease, again)
+        # Asked at the last moment: once the lease has ended, its holder works for another request.
+        holder = lease._holder
+        return gate.cancel(node, holder, again) if holder is not None and lease._held else []
 
     def run_hooks() -> None:
         while hooks:
@@ -61,10 +68,10 @@ def cancel_calls(node: Node, which: object = None) -> None:
             hooks.pop()
 
     try:
-        hooks += gate.cancel(node, which, again)
+        hooks += flag()
         run_hooks()
     except BaseException:  # Ctrl-C, or SystemExit from one hook, stops no other
-        hooks += gate.cancel(node, which, again)
+        hooks += flag()
         run_hooks()
         raise
 
@@ -74,10 +81,10 @@ def cancel_lease(lease: Any) -> None:
     if (node := lease._node) is None or not lease._held:
         return
     cancel_calls(node, lease)
-    if lease._is_slots and (holder := lease._holder) is not None:
+    if lease._is_slots:
         for part in owned([node, node.resource]):
             if part is not node and part.busy:
-                cancel_calls(part, holder)
+                cancel_calls(part, lease)
 
 
 def _is_in_hook(node: Node) -> bool:

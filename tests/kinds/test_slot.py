@@ -163,6 +163,26 @@ def test_cancelling_a_slots_lease_reaches_its_own_runs_only():
                 run.release()
 
 
+def test_a_cancel_that_outlasts_its_request_spares_the_holders_next():
+    in_hook, go_on = threading.Event(), threading.Event()
+
+    def slow_hook():
+        in_hook.set()
+        assert go_on.wait(LIMIT)
+
+    with Slot(version := Handle(1, None)) as slot:
+        stage = Handle(2, None, owner=version)
+        with (request := slot.lease()):
+            branch = request.branch(on_cancel=slow_hook, handoff=True)
+            cancelling = in_thread(request.cancel)
+            assert in_hook.wait(LIMIT)
+        with slot.lease(), (next_run := stage.lease()):
+            go_on.set()
+            cancelling.result(LIMIT)
+            branch.release()
+            assert not next_run.cancelled
+
+
 def test_a_thread_that_leases_part_of_a_version_does_not_wait_for_it():
     slot = Slot(version := Handle(1, None))
     with Handle(2, None, owner=version).lease(), Call(slot):
