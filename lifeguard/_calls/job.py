@@ -70,6 +70,9 @@ class Job(Call):
                 Context().run(executor.submit, self._run).add_done_callback(self._left_executor)
             elif urgent:
                 workers.start_now(self._run)
+            elif isinstance(target, Lease) and target._lock is not None:
+                # It keeps that lease's place in a Limit, which the resource's threads may all want.
+                workers.start_in_turn((self._resource, "branches"), self._run)
             else:
                 workers.start_in_turn(self._resource, self._run)
         except BaseException:

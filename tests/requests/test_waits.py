@@ -16,6 +16,7 @@ from lifeguard import (
     deadline,
     submit,
 )
+from lifeguard._calls.workers import PER_RESOURCE
 from tests.calls import Call
 from tests.requests.engine import WAYS, Engine, in_this_context, never_called, work_under_a_lease
 from tests.waiting import LIMIT, in_thread, until
@@ -76,6 +77,14 @@ def test_a_limit_bounds_submitted_calls():
         for future in [submit(handle, count) for _ in range(50)]:
             future.result(LIMIT)
     assert max(counts) == 2
+
+
+def test_a_call_that_has_its_place_is_not_queued_behind_those_that_wait_for_it():
+    with Handle(1, None, lock=Limit(1)) as handle:
+        with (lease := handle.lease()):
+            waiting = [submit(handle, str) for _ in range(PER_RESOURCE)]
+            placed = submit(lease, str)
+        assert {future.result(LIMIT) for future in [placed, *waiting]} == {"1"}
 
 
 def test_a_waiter_stopped_as_it_is_admitted_gives_its_place_back(locked):
