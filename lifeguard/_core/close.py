@@ -115,10 +115,10 @@ def hand_over(sweep: Sweep, cancel: bool, off_loop: bool = False) -> None:
     canceller.repeat_in_background()
 
 
-def close_logging_errors(nodes: list[Node], wait: bool = True) -> None:
+def close_logging_errors(nodes: list[Node], wait: bool = True, cancel: bool = False) -> None:
     """Close for a caller that has an outcome of its own to report."""
     try:
-        close(nodes, False, wait, inf)
+        close(nodes, cancel, wait, inf)
     except DestroyError as failure:
         for error in failure.errors:
             log(f"a destructor failed on closing {nodes[0].name!r}", error)

@@ -35,7 +35,8 @@ def adopt(
         check_function("close", close)
     if not (name is None or isinstance(name, str)):
         raise wrong_type("name", "a string or None", name)
-    if owner is not None and (parent := require_node("owner", owner)).closed:
+    parent = None if owner is None else require_node("owner", owner)
+    if parent is not None and parent.closed:
         raise parent.refusal("cannot adopt: ")
 
     made: list[Node] = []
@@ -53,6 +54,8 @@ def adopt(
         on_ownerless.set(outer)
         if result is None:
             raise ValueError("the factory returned None; it must return the object to guard")
+        if parent is not None and parent.closed:  # a refused handle is destroyed at once
+            close_logging_errors([node for node in made if node.owner is None], cancel=True)
         handle = Handle(result, close or _nothing, name=name, owner=owner)
         handle._node.options = replace(handle._node.options, is_whole=True)
         for node in made:
@@ -63,7 +66,7 @@ def adopt(
         is_building = False
         on_ownerless.set(outer)
         orphans = [node for node in made if node.owner is None]
-        close_logging_errors(orphans if handle is None else [handle._node, *orphans])
+        close_logging_errors(orphans if handle is None else [handle._node, *orphans], cancel=True)
         raise
     finally:
         made.clear()

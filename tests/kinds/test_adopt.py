@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from lifeguard import ClosedError, Handle, Library, Scope, adopt
+from tests.calls import Call
 from tests.waiting import LIMIT, in_thread
 
 
@@ -45,6 +46,30 @@ def test_a_failed_factory_leaves_nothing(result, error):
     with pytest.raises(error):
         adopt(factory)
     assert gone == ["made"]
+
+
+def test_a_failed_factory_stops_the_calls_that_it_began():
+    def factory():
+        made.append(Handle("made", gone.append))
+        calls.append(Call(made[0], cancellable=True))
+        raise OSError
+
+    made, calls, gone = [], [], []
+    assert isinstance(in_thread(adopt, factory).exception(2 * LIMIT), OSError)
+    assert calls[0].lease.cancelled and gone == ["made"]
+    calls[0].finish()
+
+
+def test_the_parts_go_first_when_the_owner_closes_meanwhile():
+    def factory():
+        part = Handle("part", gone.append)
+        owner.close(wait=False)
+        return [part]
+
+    gone = []
+    with (owner := Handle("owner", gone.append)).lease(), pytest.raises(ClosedError):
+        adopt(factory, close=lambda _: gone.append("result"), owner=owner)
+    assert gone == ["part", "result", "owner"]
 
 
 def test_a_closed_owner_is_refused_before_the_factory_runs():
