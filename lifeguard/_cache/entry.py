@@ -31,7 +31,6 @@ from .._gate import Lease
 from .._gate.terms import DONE
 from .._handle import Handle
 from .._kinds.adopt import adopt
-from .._kinds.slot import Slot
 from .ledger import Ledger, stamp_of
 from .policy import Usage
 from .settings import Size
@@ -111,9 +110,10 @@ class Entry:
             return result
 
         self._contents = adopt(checked, close=self._close_stray, name=charge.name, owner=charge)
-        Slot(self._contents)  # what has been in a Slot is never destroyed on an event loop's thread
         with self._contents.lease() as result:
             self.given = _handle_of(result) or self._contents
+            for part in owned([self._contents._node, self.given._node]):
+                part.off_loop = True  # what is made later takes the flag from its owner
             if self.given.closed:
                 raise ClosedError(f"load({self.label}) returned {self.given.name!r}, closed")
             self._entrance = Handle(

@@ -92,6 +92,25 @@ def test_no_destructor_runs_on_the_loop(store, run):
     assert all(threading.current_thread() not in model.frees for model in store.models)
 
 
+def test_nor_does_that_of_a_result_with_an_owner_of_its_own(run):
+    def load(key):
+        return lifeguard.Handle(key, lambda _: threads.append(threading.get_ident()), owner=scope)
+
+    async def main():
+        async with Cache(load, budget=1) as cache:
+            async with cache.alease("a") as handle:
+                share = handle.share()
+            cache.evict("a")
+            await until(lambda: handle.closed)
+            share.close()
+            await until(lambda: handle.destroyed)
+
+    threads = []
+    with lifeguard.Scope() as scope:
+        run(main)
+    assert len(threads) == 1 and threads != [threading.get_ident()]
+
+
 @pytest.mark.parametrize("cancel", [True, False])
 def test_aclose_ends_waiting_tasks(store, run, cancel):
     gate = store.hold("a")
