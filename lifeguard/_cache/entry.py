@@ -28,7 +28,7 @@ from .._core.node import owned
 from .._core.options import RUNS_LATER
 from .._errors import ClosedError
 from .._gate import Lease
-from .._gate.terms import DONE
+from .._gate.terms import DESTROYING, DONE
 from .._handle import Handle
 from .._kinds.adopt import adopt
 from .ledger import Ledger, stamp_of
@@ -168,11 +168,11 @@ class Entry:
 
     @property
     def is_draining(self) -> bool:
-        """Whether it has leases, or any of its handles has a call that outlived one."""
+        """Whether it has leases, a call that outlived one, or a destructor that is running."""
         if not self.is_loaded:
             return False
         parts = owned([self._contents._node, self.given._node])
-        return bool(self.leases) or any(part.calls() for part in parts)
+        return bool(self.leases) or any(part.calls() or part.state == DESTROYING for part in parts)
 
     @property
     def owed(self) -> list[Wait]:

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from lifeguard import BusyError, Cache, DeadlineError, Handle
+from lifeguard._cache import entry as entry_module
 from lifeguard._cache import miss
 from tests.cache.store import states, until_in_line, until_waiting, use
 from tests.waiting import LIMIT, in_thread, until
@@ -252,6 +253,29 @@ def test_a_destructor_counts_until_it_returns_and_one_that_fails_frees_the_room(
         gate.set()
         caller.result(LIMIT)
     assert "stuck" in caplog.text
+
+
+def test_a_slow_destructor_is_not_taken_for_a_share(monkeypatch):
+    def destroy(key):
+        if key == "old":
+            destroying.set()
+            assert go_on.wait(LIMIT)
+
+    monkeypatch.setattr(entry_module, "_PATIENCE", 0)
+    destroying, go_on = threading.Event(), threading.Event()
+    sizes = {"small": 1, "old": 3, "new": 3, "free": 0}
+    with Cache(lambda key: Handle(key, destroy), budget=4, size=sizes.get) as cache:
+        cache.reload("small")
+        lease = cache.lease("old")
+        cache.evict("old")
+        releasing = in_thread(lease.release)
+        assert destroying.wait(LIMIT)
+        loading = in_thread(cache.reload, "new")
+        until_in_line(cache, "new")
+        cache.reload("free")  # so the keeper has looked for room
+        go_on.set()
+        releasing.result(LIMIT), loading.result(LIMIT)
+        assert ("small", "ready") in states(cache)
 
 
 def test_a_destructor_does_not_wait_for_its_own_room():
