@@ -110,7 +110,8 @@ class Entry:
             return result
 
         self._contents = adopt(checked, close=self._close_stray, name=charge.name, owner=charge)
-        with self._contents.lease() as result:
+        # An entrance that was made after its owner had been destroyed would be leaked.
+        with self._contents.lease() as result, entrances.lease():
             self.given = _handle_of(result) or self._contents
             for part in owned([self._contents._node, self.given._node]):
                 part.off_loop = True  # what is made later takes the flag from its owner

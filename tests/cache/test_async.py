@@ -9,6 +9,7 @@ import pytest
 import lifeguard
 from lifeguard import BusyError, Cache, CallCancelledError, ClosedError, DeadlineError
 from lifeguard.ort import InferenceSession, model_size
+from tests import waiting
 from tests.cache.store import use
 from tests.children import run_clean
 from tests.ort import models
@@ -130,6 +131,24 @@ def test_aclose_ends_waiting_tasks(store, run, cancel):
             store.assert_all_freed_once()
 
     run(main)
+
+
+def test_a_load_that_ends_halfway_through_aclose_leaks_nothing(store, caplog):
+    async def main():
+        closing = asyncio.create_task(cache.aclose(cancel=False))
+        await asyncio.sleep(0)
+        # With the loop blocked, the close cannot go on from the entrances to the loads.
+        waiting.until(lambda: cache._keeper.entrances.destroyed)
+        gate.set()
+        waiting.until(lambda: not store.used)
+        await closing
+
+    gate, cache = store.hold("a"), store.cache(1)
+    caller = in_thread(use, cache, "a")
+    waiting.until(lambda: store.used)
+    asyncio.run(main())
+    assert isinstance(caller.exception(LIMIT), ClosedError)
+    assert "leaked" not in caplog.text
 
 
 @pytest.mark.parametrize("patch", ["", "from gevent import monkey; monkey.patch_all()"])
