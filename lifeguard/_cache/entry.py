@@ -91,7 +91,9 @@ class Entry:
         """Run under a call, so that closing the cache stops the load and waits for it."""
         name = f"{self.label} in {cache.name}"
         try:
-            self._charge = charge = Handle(self, Entry._release, name=name, owner=cache, warn=False)
+            with cache.lease():  # a handle that is made after its owner's destruction is leaked
+                charge = Handle(self, Entry._release, name=name, owner=cache, warn=False)
+                self._charge = charge
             call(charge, lambda _: self._fill(partial(load, self.key), charge, entrances))
         except BaseException as error:
             _clear_frames(error)

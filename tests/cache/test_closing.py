@@ -1,11 +1,13 @@
 """Close, collection, exit and fork."""
 
 import gc
+import threading
 
 import pytest
 
 import lifeguard
 from lifeguard import BusyError, Cache, ClosedError, DestroyError, Handle
+from lifeguard._cache.entry import Entry
 from tests.cache.store import until_in_line, until_waiting, use
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -44,6 +46,22 @@ def test_close_stops_a_load_that_can_be_stopped():
         caller = in_thread(cache.lease, "a")
         until(lambda: began)
     assert isinstance(caller.exception(LIMIT), ClosedError)
+
+
+def test_a_load_whose_thread_starts_after_the_close_leaks_nothing(store, monkeypatch, caplog):
+    def late_load(*arguments):
+        try:
+            cache.close()
+            load(*arguments)
+        finally:
+            ended.set()
+
+    load, ended, cache = Entry.load, threading.Event(), store.cache(1)
+    monkeypatch.setattr(Entry, "load", late_load)
+    with pytest.raises(ClosedError):
+        cache.lease("a")
+    assert ended.wait(LIMIT)
+    assert not store.begun and "leaked" not in caplog.text
 
 
 def test_use_after_close_is_an_error(store):
