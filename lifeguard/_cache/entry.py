@@ -28,9 +28,10 @@ from .._core.node import owned
 from .._core.options import RUNS_LATER
 from .._errors import ClosedError
 from .._gate import Lease
-from .._gate.terms import DESTROYING, DONE
+from .._gate.terms import DONE
 from .._handle import Handle
 from .._kinds.adopt import adopt
+from .._kinds.slot import Slot
 from .ledger import Ledger, stamp_of
 from .policy import Usage
 from .settings import Size
@@ -115,10 +116,11 @@ class Entry:
         # An entrance that was made after its owner had been destroyed would be leaked.
         with self._contents.lease() as result, entrances.lease():
             self.given = _handle_of(result) or self._contents
-            for part in owned([self._contents._node, self.given._node]):
-                part.off_loop = True  # what is made later takes the flag from its owner
             if self.given.closed:
                 raise ClosedError(f"load({self.label}) returned {self.given.name!r}, closed")
+            # What has been in a Slot is never destroyed on an event loop's thread.
+            for handle in {self._contents, self.given}:
+                Slot(handle)
             self._entrance = Handle(
                 self,
                 lambda entry: entrances.closed or entry.close_contents(),
@@ -170,12 +172,13 @@ class Entry:
         return sum(door.leases for door in {self._door, self._old_door}) if self.is_loaded else 0
 
     @property
-    def is_draining(self) -> bool:
-        """Whether it has leases, a call that outlived one, or a destructor that is running."""
-        if not self.is_loaded:
+    def is_kept(self) -> bool:
+        """Whether its leases and calls have ended, and a share or a view from outside keeps it."""
+        if not self.is_loaded or self.leases:
             return False
-        parts = owned([self._contents._node, self.given._node])
-        return bool(self.leases) or any(part.calls() or part.state == DESTROYING for part in parts)
+        parts = set(owned([self._contents._node, self.given._node, self._entrance._node]))
+        is_shared = any(not parts.issuperset(part.dependants()) for part in parts)
+        return is_shared and not any(part.calls() for part in parts)
 
     @property
     def owed(self) -> list[Wait]:

@@ -384,7 +384,7 @@ class Keeper:
             if entry in self.charged and entry not in pinned:
                 if now < entry.expected_until:
                     spare += entry.size
-                elif not entry.is_draining:  # kept by a share or a view, perhaps for good
+                elif entry.is_kept:  # perhaps for good
                     kept.add(entry)
 
         # A load that is short of room holds up those behind it, or small ones could starve it. But
