@@ -17,13 +17,13 @@ class Allow:
                 raise TypeError(f"each pattern in allow must be a string, not {pattern!r}")
         self.everything = "*" in self.patterns
 
-    def matches(self, name: str, stack: Stack, kind: str = "") -> bool:
+    def matches(self, name: str, stack: Stack, *kinds: str) -> bool:
         """Whether a pattern matches the name, a module that made the thing, or a watched kind."""
         if not self.patterns:
             return False
-        if kind and kind in self.patterns:
+        if any(kind in self.patterns for kind in kinds):
             return True
-        texts = {name, *makers(stack), *[f"{kind}:{name}"] * bool(kind)}
+        texts = {name, *makers(stack), *(f"{kind}:{name}" for kind in kinds)}
         return any(
             text == pattern or fnmatchcase(text, pattern)  # a name may have brackets of its own
             for pattern in self.patterns

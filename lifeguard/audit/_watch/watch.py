@@ -138,7 +138,9 @@ class Watch:
         return [
             (kind, thing)
             for kind, thing in self.charges(account)
-            if not account.allow.matches(thing.name, thing.origin.stack, kind.name)
+            if not account.allow.matches(
+                thing.name, thing.origin.stack, kind.name, ENTRY_KINDS[kind.name]
+            )
         ]
 
     def conclude(

@@ -135,7 +135,7 @@ def test_work_on_an_executor_has_the_line_that_submitted_it(path, later, impatie
     assert told(leaks) == [(path, "later(pool.submit(open, path).result().close)")]
 
 
-@pytest.mark.parametrize("pattern", ["*/data", "fds", "fds:*/data", __name__])
+@pytest.mark.parametrize("pattern", ["*/data", "fds", "fds:*/data", "fd", "fd:*/data", __name__])
 def test_allow(path, later, pattern):
     with no_leaks(watch=["fds"], allow=[pattern]):
         later(open(path).close)
