@@ -49,18 +49,11 @@ def without_rights(function: Callable[[], T]) -> T:
 
 
 def cancel_calls(node: Node, lease: Any = None) -> None:
-    """Cancel a node's calls: all, or `lease`, or if that is on another node, its holder's."""
+    """Cancel a node's calls: all of them, or those that `lease` stands for."""
     require_stack()
     # A hook that cancels again leaves the rest to its caller, or they would all nest.
     again = not _is_in_hook(node)
     hooks: list[Hook] = []
-
-    def flag() -> list[Hook]:
-        if lease is None or lease._node is node:
-            return gate.cancel(node, lease, again)
-        # Asked at the last moment: once the lease has ended, its holder works for another request.
-        holder = lease._holder
-        return gate.cancel(node, holder, again) if holder is not None and lease._held else []
 
     def run_hooks() -> None:
         while hooks:
@@ -68,10 +61,10 @@ def cancel_calls(node: Node, lease: Any = None) -> None:
             hooks.pop()
 
     try:
-        hooks += flag()
+        hooks += gate.cancel(node, lease, again)
         run_hooks()
     except BaseException:  # Ctrl-C, or SystemExit from one hook, stops no other
-        hooks += flag()
+        hooks += gate.cancel(node, lease, again)
         run_hooks()
         raise
 

@@ -232,16 +232,14 @@ bypass_lock(PyObject *Py_UNUSED(module), PyObject *object)
 }
 
 static int
-is_chosen(Lease *lease, PyObject *which)
+is_chosen(Lease *lease, Lease *slots)
 {
-    if (which == Py_None || which == (PyObject *)lease) {
-        return 1;
+    if (slots->node == lease->node) {
+        return lease->call == slots->call;
     }
-    if (Py_IS_TYPE(which, &LeaseType)) {
-        return ((Lease *)which)->is_slots && lease->call == ((Lease *)which)->call;
-    }
-    return shares_stack(lease->holder, which) &&
-           PyTuple_GET_ITEM(lease->holder, HOLDER_TASK) == PyTuple_GET_ITEM(which, HOLDER_TASK);
+    PyObject *holder = slots->state == HELD ? slots->holder : NULL;
+    return holder != NULL && shares_stack(lease->holder, holder) &&
+           PyTuple_GET_ITEM(lease->holder, HOLDER_TASK) == PyTuple_GET_ITEM(holder, HOLDER_TASK);
 }
 
 static int
@@ -280,7 +278,7 @@ cancel(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     else {
         EACH(at, &node->leases) {
             Lease *lease = ITEM(Lease, on_node, at);
-            if (status == 0 && is_chosen(lease, args[1])) {
+            if (status == 0 && (one == NULL || is_chosen(lease, one))) {
                 status = flag(lease, again, hooks);
             }
         }

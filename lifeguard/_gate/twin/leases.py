@@ -186,8 +186,8 @@ def is_in_line(lease: LeaseRecord) -> bool:
 def cancel(node: Node, which: Any, again: bool) -> list[Hook]:
     """Flag calls as cancelled, and return their hooks; with `again`, those flagged before too.
 
-    `which` is None for all calls, a Holder for its calls, or a Lease for that one, together with
-    its branches if it is a slot's.
+    `which` is None for all calls, or a Lease for that one. A slot's lease also stands for its
+    branches and, on another node, for its holder's calls.
     """
     node._inherit()
     hooks = []
@@ -205,10 +205,14 @@ def cancel(node: Node, which: Any, again: bool) -> list[Hook]:
 def _is_chosen(lease: LeaseRecord, which: Any) -> bool:
     if which is None:
         return True
-    if isinstance(which, Holder):
-        holder = lease.holder
-        return holder is not None and holder.shares_stack_with(which) and holder.task is which.task
-    return lease is which._record or (which._is_slots and lease.call is which._record.call)
+    record: LeaseRecord = which._record
+    if not which._is_slots:
+        return lease is record
+    if record.node is lease.node:
+        return lease.call is record.call
+    # Once that lease has ended, its holder works for another request.
+    one, other = lease.holder, record.holder if record.state == HELD else None
+    return bool(one and other and one.shares_stack_with(other) and one.task is other.task)
 
 
 @adds
