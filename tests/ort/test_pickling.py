@@ -190,6 +190,7 @@ def test_a_dask_cluster_through_a_workers_restart(tiny_path):
             ) as cluster,
             Client(cluster) as client,
         ):
+            client.amm.stop()  # or every 2 s it drops spare copies, and the restart loses the last
             [scattered] = client.scatter([session], broadcast=True)
             before = spread(scattered)
             client.restart_workers([0])
