@@ -6,6 +6,7 @@ import math
 import pickle
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import cffi
 import pytest
@@ -14,7 +15,7 @@ import lifeguard
 from lifeguard import BusyError, ClosedError, Handle, Scope
 from tests.calls import Call
 from tests.children import run_clean
-from tests.waiting import LIMIT, in_thread
+from tests.waiting import LIMIT
 
 
 class Thing:
@@ -240,7 +241,9 @@ def test_replaced_object_lives_until_the_current_leases_end(through, gone):
 
 def test_replaced_object_outlives_a_destructor_that_is_running(gone):
     def destroy(_):
-        in_thread(handle.keep, "callback", Thing()).result(LIMIT)
+        # The thread has to end: with no GIL, while it lives, only it frees the list that it made.
+        with ThreadPoolExecutor(1) as other:
+            other.submit(handle.keep, "callback", Thing()).result(LIMIT)
         seen.append(alive() is not None)
 
     with gone("a") as handle:
