@@ -20,6 +20,7 @@ from contextlib import suppress
 from .._gate import gate
 from .._gate.terms import ABANDONED
 from .._stdlib import after_joining_threads, multiprocessing_start_method
+from .._threads.background import finish_starting, starting
 from . import log
 from .failures import log_failures
 from .node import Node
@@ -76,6 +77,7 @@ def run_exit() -> None:
         log.flush()
         while afterwards:
             afterwards.pop()()
+        finish_starting(1.0)
 
 
 def _sweep(deadline: float) -> list[Node]:
@@ -108,6 +110,7 @@ def _cover_multiprocessing_child() -> None:
 
 
 atexit.register(run_exit)
+in_forked_child(starting.clear)
 in_forked_child(_cover_multiprocessing_child)
 # A forkserver child may import us while it is still unpickling its target.
 if "multiprocessing.forkserver" in sys.modules or _skips_atexit():

@@ -2,8 +2,11 @@
 
 import threading
 from collections.abc import Callable
+from time import monotonic
 
-from .._stdlib import start_new_thread, threads_are_greenlets
+from .._stdlib import sleep, start_new_thread, threads_are_greenlets
+
+starting: set[object] = set()  # one item for each `spawn` whose thread has not begun
 
 
 class OwnThread(threading.Thread):
@@ -13,15 +16,35 @@ class OwnThread(threading.Thread):
 def spawn(work: Callable[[], object], name: str = "lifeguard") -> bool:
     """Call `work` on a new thread, without blocking. False if no thread can be started."""
 
+    def begin() -> None:
+        starting.discard(token)
+        work()
+
     def start() -> None:
         try:
-            OwnThread(target=work, name=name, daemon=True).start()
+            OwnThread(target=begin, name=name, daemon=True).start()
         except RuntimeError:
-            work()
+            begin()
 
+    token = object()
     # `Thread.start` locks and waits, which the collector must not do, so a bare thread calls it.
     try:
-        start_new_thread(work if threads_are_greenlets() else start, ())
-    except RuntimeError:
-        return False
+        starting.add(token)
+        start_new_thread(begin if threads_are_greenlets() else start, ())
+    except BaseException as error:
+        starting.discard(token)
+        if isinstance(error, RuntimeError):
+            return False
+        raise
     return True
+
+
+def finish_starting(seconds: float) -> None:
+    """Wait until every thread that was asked for has begun.
+
+    With no GIL, starting a thread takes a mutex of the interpreter's. If the exit freezes a daemon
+    thread that has just been handed that mutex, it then waits for it for ever.
+    """
+    limit = monotonic() + seconds
+    while starting and monotonic() < limit:
+        sleep(0.001)

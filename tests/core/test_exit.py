@@ -171,3 +171,31 @@ def test_exit_under_busy_daemon_threads(cycles):
 
 def test_control_freeing_at_exit_corrupts_daemon_threads():
     assert run(script(CHURN), "unguarded").returncode != 0
+
+
+SLOW_START = """
+    import atexit, sys, threading, time
+    begun = []
+    atexit.register(lambda: print(bool(begun)))  # registered first, so it runs last
+    import lifeguard
+
+    def start_slowly(thread):
+        time.sleep(0.5)
+        begun.append(thread)
+        thread.run()  # Python 3.12 starts no thread at exit
+
+    if sys.argv[1] == "control":
+        lifeguard._core.exit.finish_starting = lambda seconds: None
+    threading.Thread.start = start_slowly
+    with lifeguard.deadline(60):
+        pass
+"""
+
+
+def test_exit_waits_for_our_threads_to_start():
+    """With no GIL, one that is frozen while it starts another can hang the interpreter."""
+    assert run_clean(SLOW_START, "guarded") == ["True"]
+
+
+def test_control_without_that_wait_the_exit_goes_on():
+    assert run_clean(SLOW_START, "control") == ["False"]
