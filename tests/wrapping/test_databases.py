@@ -36,7 +36,9 @@ SQLITE = """
         if sys.argv[1] == "plain":
             return db
         if sys.argv[1] == "proxy":
-            return lifeguard.proxy(db, children=[sqlite3.Cursor])
+            # With no GIL, two threads that make cursors at once corrupt the package's list of them.
+            lock = None if getattr(sys, "_is_gil_enabled", lambda: True)() else lifeguard.Lock()
+            return lifeguard.proxy(db, children=[sqlite3.Cursor], lock=lock)
         # A connection has one error code. Without the lock, one thread's success can replace
         # another's "interrupted", and the package then ends that thread's rows in silence.
         lock = lifeguard.Lock()
