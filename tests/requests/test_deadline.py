@@ -12,7 +12,9 @@ from fractions import Fraction
 
 import pytest
 
+import lifeguard
 from lifeguard import CallCancelledError, Deadline, DeadlineError, Handle, call, deadline, submit
+from lifeguard._stdlib import has_gil
 from tests import children
 from tests.requests.engine import (
     WAYS,
@@ -204,12 +206,18 @@ def test_what_has_ended_holds_no_memory(handle):
             with deadline(3600), handle.lease(on_cancel=never_called):
                 call(handle, type, timeout=3600)
 
+    def held():
+        if not has_gil():  # a shared dictionary's old tables are freed in batches, or by a pass
+            gc.collect()
+        ours = [tracemalloc.Filter(True, each) for each in (f"{lifeguard.__path__[0]}*", __file__)]
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+
     with deadline(3600):
         churn()
         tracemalloc.start()
         try:
             churn()
-            until(lambda: tracemalloc.get_traced_memory()[0] < 30_000)
+            until(lambda: held() < 30_000)
         finally:
             tracemalloc.stop()
 
