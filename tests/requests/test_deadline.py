@@ -200,24 +200,26 @@ def test_a_huge_time_does_not_break_the_timer(handle, seconds):
         call(handle, Engine.work, timeout=0.25, cancel=Engine.interrupt)
 
 
+def bytes_held():
+    """What tracemalloc has seen lifeguard and this file allocate, and not free."""
+    if not has_gil():  # a shared dictionary's old tables are freed in batches, or by a pass
+        gc.collect()
+    ours = [tracemalloc.Filter(True, each) for each in (f"{lifeguard.__path__[0]}*", __file__)]
+    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+
+
 def test_what_has_ended_holds_no_memory(handle):
     def churn():
         for _ in range(3000):
             with deadline(3600), handle.lease(on_cancel=never_called):
                 call(handle, type, timeout=3600)
 
-    def held():
-        if not has_gil():  # a shared dictionary's old tables are freed in batches, or by a pass
-            gc.collect()
-        ours = [tracemalloc.Filter(True, each) for each in (f"{lifeguard.__path__[0]}*", __file__)]
-        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
-
     with deadline(3600):
         churn()
         tracemalloc.start()
         try:
             churn()
-            until(lambda: held() < 30_000)
+            until(lambda: bytes_held() < 30_000)
         finally:
             tracemalloc.stop()
 
@@ -233,11 +235,13 @@ def test_deadlines_that_the_timer_has_seen_go_when_they_end():
                 work_under_a_lease(handle)  # the timer has looked by the time this returns
 
     with Handle(Engine(), None) as handle, deadline(1800):
+        with deadline(0.15):  # so that what the timer's thread allocates to start is not traced
+            work_under_a_lease(handle)
         tracemalloc.start()
         try:
             in_thread(wait_in_deadlines).result(LIMIT)
             gc.collect()  # which empties the interpreter's free lists
-            until(lambda: tracemalloc.get_traced_memory()[0] < 150_000)
+            until(lambda: bytes_held() < 150_000)
             assert tracemalloc.get_traced_memory()[1] > 1_000_000
         finally:
             tracemalloc.stop()
