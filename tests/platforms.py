@@ -32,7 +32,11 @@ else:
 
 
 _WINDOWS = {
-    "Windows has no fork": ["*fork*", "cli/test_run.py::test_child_processes_work*"],
+    "Windows has no fork": [
+        "*fork*",
+        "cli/test_run.py::test_child_processes_work*",
+        "test_twin.py::test_python_twin?proof?",
+    ],
     "it reads Linux's /proc": [
         "core/test_handle.py::test_import_loads_only_the_standard_library*",
         "core/test_lease.py::test_new_thread_is_not_mistaken_for_a_dead_holder",
