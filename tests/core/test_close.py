@@ -6,6 +6,7 @@ import pytest
 
 from lifeguard import BusyError, ClosedError, DestroyError, Handle, Scope
 from lifeguard._core import failures
+from lifeguard._stdlib import has_gil
 from lifeguard._threads.waiter import Waiter
 from tests.calls import Call
 from tests.children import run_clean
@@ -107,7 +108,7 @@ def test_timeout_says_who_is_busy_and_where(gone):
     with Call(gone("child", owner=owner)), pytest.raises(BusyError) as raised:
         owner.close(timeout=0.01)
     # With no GIL, only the innermost frame is shown.
-    where = "in stay_in_the_call" if getattr(sys, "_is_gil_enabled", lambda: True)() else "File "
+    where = "in stay_in_the_call" if has_gil() else "File "
     for part in ["'owner'", "'child' is leased by thread 'caller'", where]:
         assert part in str(raised.value)
     assert gone == ["child", "owner"]

@@ -28,6 +28,7 @@ READERS = """
 
 SQLITE = """
     import sqlite3, sys, threading, lifeguard
+    from lifeguard._stdlib import has_gil
     COUNT = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT ?) SELECT i FROM n"
 
     def connect():
@@ -37,7 +38,7 @@ SQLITE = """
             return db
         if sys.argv[1] == "proxy":
             # With no GIL, two threads that make cursors at once corrupt the package's list of them.
-            lock = None if getattr(sys, "_is_gil_enabled", lambda: True)() else lifeguard.Lock()
+            lock = None if has_gil() else lifeguard.Lock()
             return lifeguard.proxy(db, children=[sqlite3.Cursor], lock=lock)
         # A connection has one error code. Without the lock, one thread's success can replace
         # another's "interrupted", and the package then ends that thread's rows in silence.
