@@ -20,6 +20,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import ref
 
+from .._core.context import set_variable
 from .._core.options import seconds as checked_seconds
 from .._core.process import in_forked_child
 from .._errors import CallCancelledError, DeadlineError
@@ -87,14 +88,14 @@ class Deadline:
         if self._seconds is not None:
             self._due = due = monotonic() + self._seconds
             timer.watch(self, due)
-        current_request.set(self)
+        set_variable(current_request, self)
         return self
 
     def _leave(self, kind: object, error: object, traceback: object) -> None:
         # A generator that yields inside the block can leave it out of turn, or in another context.
         current = current_request.get()
         if current is self or self in _lineage(current):
-            current_request.set(self._parent)
+            set_variable(current_request, self._parent)
         if kind is None:
             self._end()
         else:

@@ -7,13 +7,13 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from .._gate import gate
-from .._gate.request import current_request
 from .._gate.terms import DETACHED, HOOK, Hook
 from .._stdlib import sleep
 from .._threads.background import spawn
 from .._threads.interrupts import always, require_stack
 from .._threads.waiter import Waiter
 from .collector import in_collector
+from .context import run_apart
 from .log import log
 from .node import Node, above, below, owned
 from .process import in_forked_child, process
@@ -28,18 +28,6 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 # The busy nodes of each canceller that has a thread, so that closing again starts no other.
 _repeating: dict[frozenset[Node], object] = {}
 in_forked_child(_repeating.clear)
-
-
-def outside_request(function: Callable[[], T]) -> T:
-    """Call clean-up code, which no deadline may stop or refuse."""
-    if (request := current_request.get()) is None:
-        return function()
-
-    def body() -> T:
-        current_request.set(None)
-        return function()
-
-    return always(body, partial(current_request.set, request))
 
 
 def without_rights(function: Callable[[], T]) -> T:
@@ -57,7 +45,7 @@ def cancel_calls(node: Node, lease: Any = None) -> None:
 
     def run_hooks() -> None:
         while hooks:
-            outside_request(partial(_run_hook, node, hooks[-1]))
+            run_apart(partial(_run_hook, node, hooks[-1]))
             hooks.pop()
 
     try:
@@ -127,7 +115,7 @@ class Canceller:
     def repeat(self) -> float:
         """Call the hooks if that is due. Returns the seconds until it next is."""
         if self._hooked and monotonic() >= self._due:
-            outside_request(self._call_hooks)
+            run_apart(self._call_hooks)
             self._due = monotonic() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return max(0.0, self._due - monotonic()) if self._hooked else inf

@@ -14,6 +14,7 @@ import gc
 import os
 import sys
 from collections.abc import Callable
+from contextvars import copy_context
 from ctypes import get_errno, set_errno
 from functools import partial
 from types import SimpleNamespace
@@ -52,7 +53,7 @@ class _Deferred:
         self._work = function, argument
 
     def __del__(self) -> None:
-        as_collector(*self._work)
+        copy_context().run(as_collector, *self._work)  # `context.py` says why
 
 
 # `_anyones` is asked first: touching a thread's locals while they are being cleared leaks them.
@@ -66,11 +67,14 @@ _queues: dict[object, list[tuple[Callable[[Any], object], object]]] = {}
 in_forked_child(_queues.clear)
 
 
+def in_pass() -> bool:
+    """Whether this thread is inside a collector pass."""
+    return _anyones.start is _latest.start and _mine.start is _latest.start
+
+
 def in_collector() -> bool:
     """Whether the caller may have interrupted an arbitrary line, and so must not block."""
-    if _anyones.start is _latest.start and _mine.start is _latest.start:
-        return True
-    return bool(_queues) and gate.current_holder().stack in _queues
+    return in_pass() or (bool(_queues) and gate.current_holder().stack in _queues)
 
 
 def as_collector(function: Callable[[Any], object], argument: object) -> None:

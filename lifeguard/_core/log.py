@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from contextlib import ExitStack, suppress
+from contextvars import copy_context
 from typing import Any
 
 from .._stdlib import is_held_here, logging_lock
@@ -19,7 +20,8 @@ def log(message: str, error: BaseException | None = None) -> None:
     """Log an error. The collector leaves that to another thread if it could block."""
     with ExitStack() as locks:
         if not in_collector() or _seize_logging(locks):
-            _logger.error("%s", message, exc_info=error)
+            # A handler may set a context variable: see `context.py`.
+            copy_context().run(_logger.error, "%s", message, exc_info=error)
             return
     _backlog.append((message, error))
     spawn(flush)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from .._core.close import close_logging_errors
+from .._core.context import set_variable
 from .._core.link import on_ownerless
 from .._core.node import Node, require_node
 from .._core.options import check_function, wrong_type
@@ -48,7 +49,7 @@ def adopt(
 
     outer, handle = on_ownerless.get(), None
     try:
-        on_ownerless.set(collect)
+        set_variable(on_ownerless, collect)
         result = factory()
         is_building = False
         on_ownerless.set(outer)

@@ -16,6 +16,7 @@ import threading
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from .._core.context import set_variable
 from .._core.node import Node
 from .._core.process import process
 from .._gate import gate
@@ -99,12 +100,12 @@ class Block(Account):
         self._in_task = current_task() is not None
         _open_blocks[self] = None
         recorder.switch()
-        _context.set((*self._enclosing, self))
+        set_variable(_context, (*self._enclosing, self))
 
     def leave(self) -> None:
         del _open_blocks[self]
         recorder.switch()
-        _context.set(_blocks_here())
+        set_variable(_context, _blocks_here())
 
     def may_have_started(self) -> bool:
         """Whether the current code, which is in no block, could be working for this one."""

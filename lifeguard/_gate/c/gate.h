@@ -214,6 +214,8 @@ int call_waiters(Transition *transition, int how);
 Error set_aside(void);
 void bring_back(Error error);
 PyObject *current_holder(void);
+PyObject *context_apart(void);
+int call_apart(PyObject *context, PyObject *holder, PyObject *destructor, PyObject *value);
 int shares_stack(PyObject *holder, PyObject *other);
 int is_this_thread(PyObject *holder);
 

@@ -356,36 +356,29 @@ report(Node *node, PyObject *failures)
 static int
 destroy_node(Node *node, PyObject *failures, Lock *lock)
 {
-    PyObject *request, *token = NULL, *destructor = NULL;
+    PyObject *context, *destructor = NULL;
     if (STACK_LEFT(PyThreadState_Get()) < DESTRUCTORS_STACK) {
         PyErr_SetString(PyExc_RecursionError, "too little stack is left to run a destructor");
         return -1;
     }
     PyObject *holder = current_holder();
     Lease *lease = holder ? new_lease(node, ROLE_CLEANUP, lock, NULL, holder) : NULL;
-    if (lease == NULL || PyContextVar_Get(current_request, NULL, &request) < 0) {
+    if (lease == NULL || (context = context_apart()) == NULL) {
         Py_XDECREF(lease);
         return -1;
     }
-    int status = request == Py_None || (token = PyContextVar_Set(current_request, Py_None)) ? 0 : -1;
-    int claimed = status == 0 && claim(node, lease, &destructor);
+    int status = 0, claimed = claim(node, lease, &destructor);
     /* Once claimed, the destructor and the value change only on this thread. */
-    if (destructor != NULL && status_of(PyObject_CallOneArg(destructor, node->value)) < 0) {
+    if (destructor != NULL && call_apart(context, holder, destructor, node->value) < 0) {
         status = report(node, failures);
     }
     if (claimed) {
         let_go_of_value(node);
         status |= finish(node, lease);
     }
-    if (token != NULL) {
-        Error earlier = set_aside();
-        status |= PyContextVar_Reset(current_request, token);
-        Py_DECREF(token);
-        bring_back(earlier);
-    }
     lease->finished = lease->kept == NULL;
     Py_DECREF(lease);
-    Py_DECREF(request);
+    Py_DECREF(context);
     return status < 0 ? -1 : claimed;
 }
 

@@ -63,6 +63,20 @@ start_transitions(void)
     return 0;
 }
 
+static void
+remember(PyObject *holder)
+{
+    PyThreadState *state = PyThreadState_Get();
+    size_t i = state->id % Py_ARRAY_LENGTH(known);
+    LOCK(known[i]);
+    PyObject *former = known[i].holder;
+    known[i].thread = state->id;
+    known[i].context = state->context_ver;
+    known[i].holder = Py_NewRef(holder);
+    UNLOCK(known[i]);
+    Py_XDECREF(former);
+}
+
 PyObject *
 current_holder(void)
 {
@@ -74,19 +88,48 @@ current_holder(void)
         holder = Py_XNewRef(known[i].holder);
     }
     UNLOCK(known[i]);
-    if (holder != NULL) {
-        return holder;
-    }
-    if ((holder = PyObject_CallFunction(identify, "K", (unsigned long long)state->id)) != NULL) {
-        LOCK(known[i]);
-        PyObject *former = known[i].holder;
-        known[i].thread = state->id;
-        known[i].context = state->context_ver;
-        known[i].holder = Py_NewRef(holder);
-        UNLOCK(known[i]);
-        Py_XDECREF(former);
+    if (holder == NULL &&
+        (holder = PyObject_CallFunction(identify, "K", (unsigned long long)state->id)) != NULL) {
+        remember(holder);
     }
     return holder;
+}
+
+/* Call a destructor in a copy of the context, with no request. `../../_core/context.py` says why.
+ * That changes `context_ver` but not the holder, so the holder is remembered across it. */
+int
+call_apart(PyObject *context, PyObject *holder, PyObject *destructor, PyObject *value)
+{
+    if (PyContext_Enter(context) < 0) {
+        return -1;
+    }
+    remember(holder);
+    int status = status_of(PyObject_CallOneArg(destructor, value));
+    status |= PyContext_Exit(context);
+    remember(holder);
+    return status;
+}
+
+/* The context for that. It is made before the claim, so that a failure here loses nothing. */
+PyObject *
+context_apart(void)
+{
+    PyObject *request, *context;
+    if (PyContextVar_Get(current_request, NULL, &request) < 0) {
+        return NULL;
+    }
+    if ((context = PyContext_CopyCurrent()) != NULL && request != Py_None) {
+        int status = PyContext_Enter(context);
+        if (status == 0) {
+            status = status_of(PyContextVar_Set(current_request, Py_None));
+            status |= PyContext_Exit(context);
+        }
+        if (status < 0) {
+            Py_CLEAR(context);
+        }
+    }
+    Py_DECREF(request);
+    return context;
 }
 
 static unsigned long long

@@ -4,6 +4,7 @@ import sys
 import weakref
 from bisect import bisect_left
 from collections.abc import Iterable
+from contextvars import copy_context
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -202,15 +203,14 @@ def destroy(node: Node, failures: object) -> bool:
 def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
     require_stack(_DESTRUCTORS_STACK)
     lease, called = LeaseRecord(node, CLEANUP, lock, current_holder()), False
-    request = current_request.get()
+    context = copy_context()
+    context.run(current_request.set, None)  # no deadline may stop or refuse a destructor
     try:
         if _claim(node, lease):
             destructor = None if node._skip == INHERITED else node.destroy
-            if request is not None:  # no deadline may stop or refuse what a destructor does
-                current_request.set(None)
             try:
                 # One line: CPython delivers no interrupt between a store and the call after it.
-                called = True; destructor is None or destructor(node.value)  # noqa: E702  # fmt: skip
+                called = True; destructor is None or context.run(destructor, node.value)  # noqa: E702  # fmt: skip
             except BaseException as error:
                 if not called:
                     raise
@@ -224,9 +224,6 @@ def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
     except BaseException:
         _finish(node, lease, called)
         raise
-    finally:
-        if request is not None:
-            current_request.set(request)
 
 
 @changes

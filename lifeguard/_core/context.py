@@ -1,0 +1,53 @@
+"""Context variables, in code that may have interrupted a write to one.
+
+On CPython 3.11, `ContextVar.set` allocates while it has only a borrowed reference to the context's
+table, and any allocation can start a collector pass:
+
+    the program    a.set(x) begins to copy the table
+    a finalizer    b.set(y) replaces the table, which frees the old one
+    the program    goes on copying the freed table, and crashes
+
+So destructors, hooks and the collector's other work run in a copy of the context, and never write
+to the one that they interrupted.
+
+That leaves a user's own finalizer, if it enters a `deadline` or calls `adopt`. Those have to write
+to the current context. `set_variable` first takes a copy, which shares the old table, and keeps it
+until this thread next writes outside a pass. By then the interrupted write is over.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
+
+from .._gate.request import current_request
+from .._stdlib import ThreadLocal
+from .collector import in_pass
+
+T = TypeVar("T")
+
+
+def run_apart(function: Callable[[], T]) -> T:
+    """Call clean-up code in a copy of the context, where no deadline can stop or refuse it."""
+    context = copy_context()
+    context.run(current_request.set, None)
+    return context.run(function)
+
+
+class _Interrupted(ThreadLocal):  # type: ignore[misc, valid-type]
+    contexts: tuple[object, ...] = ()  # the newest copy, and a tuple like this of the rest
+
+
+_interrupted = _Interrupted()
+
+
+def _set_keeping_the_table(variable: ContextVar[T], value: T) -> object:
+    if in_pass():
+        _interrupted.contexts = copy_context(), _interrupted.contexts
+    elif _interrupted.contexts:
+        _interrupted.contexts = ()
+    return variable.set(value)
+
+
+# Later versions collect only between instructions.
+set_variable = _set_keeping_the_table if sys.version_info < (3, 12) else ContextVar.set
