@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .._gate import gate
-from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, INHERITED, PIN, Wake
+from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, ENDING, INHERITED, PIN, Wake
 from .._threads.background import spawn
 from .._threads.interrupts import require_stack
 from .collector import Resume, as_collector, in_collector, keeping_errno
@@ -129,7 +129,8 @@ class Sweep:
 
     def _destroy(self, node: Node) -> Obstacle | None:
         """Destroy a node on the right thread, with its lock. None if this sweep is done with it."""
-        if node.state != CLOSED or node.skip == ABANDONED or node.busy or node.has_dependants:
+        is_claimable = node.state in (CLOSED, ENDING) and node.skip != ABANDONED
+        if not is_claimable or node.busy or node.has_dependants:
             self.leave_line()
             return self._why_not(node)
         dispatcher = _dispatcher_of(node, self.off_loop)

@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from . import ACCELERATED
-from .terms import CALLBACK, CLEANUP, CLOSED, DESTROYING, DONE, OPEN
+from .terms import CALLBACK, CLEANUP, CLOSED, DESTROYING, DONE, ENDING, OPEN
 
 
 def check(nodes: Iterable[Any]) -> None:
@@ -21,7 +21,7 @@ def check(nodes: Iterable[Any]) -> None:
         if state >= DESTROYING:
             _require(not dependants, node, "was claimed before its dependants")
             roles = {role for _, role, _ in node.leases()}
-            allowed = {CALLBACK, CLEANUP} if state == DESTROYING else {CALLBACK}
+            allowed = {DESTROYING: {CALLBACK, CLEANUP}, ENDING: {CALLBACK}, DONE: set()}[state]
             _require(roles <= allowed, node, "was claimed while leased")
         for other in edges[node]:
             _require(other.state <= CLOSED, node, "has an edge to a claimed node")
@@ -60,7 +60,6 @@ def _check_counts(node: Any) -> None:
 
     leases = list(node._leases)
     _require(node._count == sum(lease.counts for lease in leases), node, "has a wrong count")
-    _require(node._state <= CLOSED or not node._count, node, "was claimed while leased")
     is_waited_for = any(lease.state == WAITING for lease in leases)
     _require(node._state == OPEN or not is_waited_for, node, "is closed with a lease waiting")
 

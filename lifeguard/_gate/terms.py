@@ -7,7 +7,7 @@ from .._errors import BusyError
 from .holder import Holder
 
 # A node's state.
-OPEN, CLOSED, DESTROYING, DONE = range(4)
+OPEN, CLOSED, DESTROYING, ENDING, DONE = range(5)
 
 # Why its destructor will not run, or 0.
 DETACHED, TRANSFERRED, INHERITED, ABANDONED = range(1, 5)
@@ -15,9 +15,13 @@ DETACHED, TRANSFERRED, INHERITED, ABANDONED = range(1, 5)
 # A lease's role.
 CALL = 0  # a user's: refused by a closed node
 PIN = 1  # ours: granted until the node is claimed
-CALLBACK = 2  # C is calling back: granted until the node is DONE
+CALLBACK = 2  # C is calling back: granted until the destructor has returned
 CLEANUP = 3  # a destructor or status function runs, and may lease what the node depends on
 HOOK = 4  # a cancel hook runs, with the same right
+
+# How many callbacks may overlap the earlier ones, once only callbacks hold a closed node. Later
+# ones are refused until the destructor starts, or they could put it off for ever.
+MOST_OVERLAPS = 8
 
 # What `relink` answers.
 RELINKED, CYCLE, REFUSED = range(3)

@@ -21,6 +21,7 @@ from .._core.log import log
 from .._core.node import is_cut_off
 from .._core.options import runs_later, wrong_type
 from .._gate import gate
+from .._gate.terms import DESTROYING
 from .._stdlib import CtypesFunction, keep_forever
 from . import cffi_objects
 
@@ -42,7 +43,7 @@ def callback(
     instance = None
     if isinstance(function, MethodType):
         instance, function = _weakly(function.__self__), function.__func__
-    code = _Code(handle.name, pin)
+    code = _Code(handle.name, resource, pin)
     kind = _kind_of(ctype, code)
     target = gate.Callback(
         resource, code.pin, function, instance, code.report, kind.zero, kind.usual, kind.check
@@ -55,16 +56,27 @@ def callback(
 class _Code:
     """Keeps a pointer's machine code. Each call refers to this, so none is freed while it runs."""
 
-    __slots__ = ("_name", "_pin", "pointer")
+    __slots__ = ("_has_complained", "_name", "_pin", "_resource", "pointer")
     pointer: Any
 
-    def __init__(self, name: str, pin: Callable[[], Any]) -> None:
-        self._name, self._pin = name, pin
+    def __init__(self, name: str, resource: Any, pin: Callable[[], Any]) -> None:
+        self._name, self._resource, self._pin = name, resource, pin
+        self._has_complained = False
 
     def pin(self, note_stale: Callable[[object], None] = _stale.add) -> Any:
-        if (pin := self._pin()) is None:
+        """The gate has refused a call, which may yet belong to whatever received the resource."""
+        pin = self._pin()
+        if pin is not None:
+            return pin
+        if self._resource.state > DESTROYING or self._resource.is_invalid:
             note_stale(self)
-        return pin
+        elif not self._has_complained:
+            self._has_complained = True
+            log(
+                f"{self._name!r} is closed, and overlapping callbacks keep putting its destructor "
+                "off; new ones return zero to C until it starts"
+            )
+        return None
 
     def report(self, error: BaseException) -> None:
         if not (isinstance(error, SystemExit) and is_cut_off()):  # as a daemon thread ends at exit

@@ -45,7 +45,7 @@ def _edit(function, old, new):
 
 @mutant
 def no_drain():
-    records.Node._is_busy = lambda self: False
+    _edit(leases.hold, "node is not None and (", "False and (")
 
 
 @mutant
@@ -74,7 +74,7 @@ def dependants_tested_before_claim():
 
 @mutant
 def leases_tested_before_claim():
-    claim = _edit(graph._claim, " or node._is_busy()", "")
+    claim = _edit(graph._claim, " or node._count", "")
     replace(claim, lambda node, lease: not node.busy and claim(node, lease))
 
 
@@ -128,8 +128,7 @@ def replaced_need_goes_at_once():
 
 @mutant
 def callback_does_not_count():
-    counts = leases._should_count
-    replace(counts, lambda lease, node: lease.role != leases.CALLBACK and counts(lease, node))
+    _edit(leases.hold, "or lease.role == CALLBACK", "and lease.role != CALLBACK")
 
 
 @mutant

@@ -7,7 +7,8 @@ from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
 import cffi
 import pytest
 
-from lifeguard import ACCELERATED, ClosedError, Handle, Lock
+from lifeguard import ACCELERATED, BusyError, ClosedError, Handle, Lock
+from lifeguard._gate.terms import MOST_OVERLAPS
 from lifeguard._wrapping.callback import _RETIRED
 from tests.children import run, run_clean
 from tests.waiting import LIMIT, in_thread, until
@@ -172,7 +173,9 @@ WORKERS = """
 @pytest.mark.parametrize("closer", ["outside", "inside", "dropped"])
 def test_a_destructor_can_join_the_threads_that_call_back(emitter_path, flavour, closer):
     """Overlapping calls do not starve it, and it never runs on one of those threads."""
-    assert run_clean(WORKERS, emitter_path, flavour, closer) == []
+    result = run(WORKERS, emitter_path, flavour, closer)
+    assert (result.returncode, result.stdout) == (0, "")
+    assert all("overlapping callbacks" in line for line in result.stderr.splitlines())
 
 
 @pytest.mark.skipif(not ACCELERATED, reason="Python code cannot catch it before its first line")
@@ -343,3 +346,66 @@ def test_control_a_freed_pointer_crashes_that_thread(emitter_path):
         run(GLOBAL_LOGGER, emitter_path, "ctypes", "handle.keep", "close", env=POISON).returncode
         < 0
     )
+
+
+class Callers:
+    """Threads that each stay inside a callback until they are told to return."""
+
+    def __init__(self, handle):
+        self.pointer, self.inside = handle.callback(CFUNCTYPE(c_int), self.stay), []
+
+    def stay(self):
+        self.inside.append(leave := threading.Event())
+        return leave.wait(LIMIT)
+
+    def start(self):
+        """Returns a function that ends the call and gives its result, or None if it was refused."""
+        before, done = len(self.inside), in_thread(self.pointer)
+        until(lambda: len(self.inside) > before or done.done())
+        if len(self.inside) == before:
+            assert done.result() == 0
+            return None
+        return lambda: self.inside[before].set() or done.result(LIMIT)
+
+
+@pytest.mark.parametrize("begins", ["before the destructor", "during the destructor"])
+def test_an_overlapping_callback_keeps_the_owner_and_the_kept_objects(begins):
+    def destroy(value):
+        if begins == "during the destructor":
+            late.append(callers.start())
+        gone.append(value)
+
+    gone, late = [], []
+    owner = Handle("owner", gone.append)
+    callers = Callers(handle := Handle("resource", destroy, owner=owner))
+    handle.keep("buffer", buffer := threading.Event())
+    buffer, end_first = weakref.ref(buffer), callers.start()
+    closer = in_thread(owner.close)
+    until(lambda: handle.closed)
+    if begins == "before the destructor":
+        late.append(callers.start())
+    assert end_first() == 1
+    until(lambda: late)
+    with pytest.raises(BusyError, match="is leased"):
+        owner.close(timeout=0.05)
+    assert gone == ([] if begins == "before the destructor" else ["resource"])
+    assert buffer() is not None and not (handle.destroyed or closer.done())
+    assert late[0]() == 1
+    closer.result(LIMIT)
+    assert gone == ["resource", "owner"]
+
+
+def test_callbacks_that_never_pause_are_refused_in_the_end_and_that_is_logged(caplog):
+    callers = Callers(handle := Handle(1, None, name="emitter"))
+    end_previous = callers.start()
+    handle.close(wait=False)
+    while (end_next := callers.start()) is not None:
+        assert len(callers.inside) <= 1 + MOST_OVERLAPS and not caplog.records
+        end_previous()
+        end_previous = end_next
+    assert len(callers.inside) == 1 + MOST_OVERLAPS and callers.start() is None
+    assert not handle.destroyed
+    end_previous()
+    until(lambda: handle.destroyed)
+    [record] = caplog.records
+    assert "'emitter' is closed, and overlapping callbacks" in record.message

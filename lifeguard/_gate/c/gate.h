@@ -21,7 +21,8 @@
 #endif
 
 /* The numbers of `../terms.py`. */
-enum { OPEN, CLOSED, DESTROYING, DONE };
+enum { OPEN, CLOSED, DESTROYING, ENDING, DONE };
+enum { MOST_OVERLAPS = 8 };
 enum { DETACHED = 1, TRANSFERRED, INHERITED, ABANDONED };
 enum { ROLE_CALL, ROLE_PIN, ROLE_CALLBACK, ROLE_CLEANUP, ROLE_HOOK };
 enum { RELINKED, CYCLE, REFUSED };
@@ -113,6 +114,7 @@ struct Node {
     int count;
     unsigned generation;
     char state, skip, forked, reuse, tracked, keeps_alive, off_loop, dispatched;
+    char overlaps;
     char seen; /* within one transition */
 };
 
@@ -238,7 +240,6 @@ status_of(PyObject *result)
          edge = edge == (node)->owner ? (node)->needs : edge->older)
 
 void inherit_node(Node *node);
-int is_busy(Node *node);
 void free_edges(Edge *edge);
 
 static inline Node *

@@ -276,7 +276,7 @@ claim(Node *node, Lease *lease, PyObject **destructor)
 {
     Transition transition = begin(NULL);
     int is_ready = current(node)->state == CLOSED && node->skip != ABANDONED &&
-                   ring_is_empty(&node->dependants) && !is_busy(node) &&
+                   ring_is_empty(&node->dependants) && node->count == 0 &&
                    (!lease->lock || current_lock(lease->lock)->taken < lease->lock->places);
     if (is_ready) {
         node->state = DESTROYING;
@@ -307,17 +307,24 @@ let_go_of_value(Node *node)
     Py_XDECREF(destructor);
 }
 
+/* Returns whether the node is DONE, or -1. */
 static int
-finish(Node *node, Lease *lease)
+finish(Node *node, Lease *lease, int claimed)
 {
     PyObject *garbage[4] = {NULL};
     Transition transition = begin(NULL);
     current(node);
-    EACH_EDGE(edge, node) {
-        ring_remove(&edge->link);
+    if (claimed) {
+        node->state = ENDING;
     }
-    node->state = DONE;
-    if (node->skip != INHERITED) {
+    int is_done = node->state == ENDING && node->count == 0;
+    if (is_done) {
+        EACH_EDGE(edge, node) {
+            ring_remove(&edge->link);
+        }
+        node->state = DONE;
+    }
+    if (is_done && node->skip != INHERITED) {
         PyObject **fields[] = {&node->options, &node->handle, &node->kept};
         for (size_t i = 0; i < Py_ARRAY_LENGTH(fields); i++) {
             garbage[i] = *fields[i];
@@ -328,13 +335,15 @@ finish(Node *node, Lease *lease)
         garbage[3] = (PyObject *)node;
     }
     end_lease(&transition, lease, 0);
-    take_waiters(&transition, &node->waiters);
+    if (claimed || is_done) {
+        take_waiters(&transition, &node->waiters);
+    }
     end(&transition);
 
     for (size_t i = 0; i < Py_ARRAY_LENGTH(garbage); i++) {
         Py_XDECREF(garbage[i]);
     }
-    return call_waiters(&transition, WAKE_HERE);
+    return call_waiters(&transition, WAKE_HERE) < 0 ? -1 : is_done;
 }
 
 static int
@@ -352,7 +361,7 @@ report(Node *node, PyObject *failures)
     return status;
 }
 
-/* Returns whether it did, or -1. */
+/* Returns whether the node is DONE, or -1. */
 static int
 destroy_node(Node *node, PyObject *failures, Lock *lock)
 {
@@ -374,12 +383,12 @@ destroy_node(Node *node, PyObject *failures, Lock *lock)
     }
     if (claimed) {
         let_go_of_value(node);
-        status |= finish(node, lease);
     }
+    int is_done = finish(node, lease, claimed);
     lease->finished = lease->kept == NULL;
     Py_DECREF(lease);
     Py_DECREF(context);
-    return status < 0 ? -1 : claimed;
+    return status < 0 ? -1 : is_done;
 }
 
 static PyObject *

@@ -3,20 +3,21 @@
 #include "gate.h"
 
 static int
-should_count(Lease *lease, Node *node)
+would_starve_close(Node *node, Lease *callback)
 {
-    if (node->state > CLOSED) {
+    if (node->state != CLOSED || node->count == 0 || !ring_is_empty(&node->dependants)) {
         return 0;
     }
-    if (lease->role != ROLE_CALLBACK || node->state == OPEN || node->count == 0 ||
-        !ring_is_empty(&node->dependants)) {
-        return 1;
-    }
     EACH(at, &node->leases) {
-        if (ITEM(Lease, on_node, at)->role != ROLE_CALLBACK) {
-            return 1;
+        Lease *other = ITEM(Lease, on_node, at);
+        if (other->role != ROLE_CALLBACK || shares_stack(other->holder, callback->holder)) {
+            return 0;
         }
     }
+    if (node->overlaps == MOST_OVERLAPS) {
+        return 1;
+    }
+    node->overlaps++;
     return 0;
 }
 
@@ -29,7 +30,7 @@ hold(Lease *lease)
     Node *node = lease->node;
     ring_append(lease->role >= ROLE_CLEANUP ? &acting_leases : &stripe_of(node)->leases,
                 &lease->in_process);
-    if (node != NULL && should_count(lease, node)) {
+    if (node != NULL && (node->state <= CLOSED || lease->role == ROLE_CALLBACK)) {
         node->count++;
         lease->counts = 1;
     }
@@ -126,7 +127,8 @@ admit(Transition *transition, Lease *lease, int take_lock)
                    : lease->role != ROLE_CALLBACK ? CLOSED
                    : is_usable(node)              ? DESTROYING
                                                   : OPEN;
-        if (node->state > last) {
+        if (node->state > last ||
+            (lease->role == ROLE_CALLBACK && would_starve_close(node, lease))) {
             return 0;
         }
         ring_append(&node->leases, &lease->on_node);

@@ -16,21 +16,6 @@ inherit_node(Node *node)
     node->generation = generation;
 }
 
-int
-is_busy(Node *node)
-{
-    if (node->count > 0) {
-        return 1;
-    }
-    EACH(at, &node->leases) {
-        Lease *lease = ITEM(Lease, on_node, at);
-        if (lease->role == ROLE_CALLBACK && is_this_thread(lease->holder)) {
-            return 1;
-        }
-    }
-    return 0;
-}
-
 void
 free_edges(Edge *edge)
 {
@@ -111,7 +96,7 @@ GETTER(object, Py_NewRef(OR_NONE(AT(PyObject *, closure))))
 GETTER(number, PyLong_FromLong(AT(char, closure)))
 GETTER(flag, PyBool_FromLong(AT(char, closure)))
 GETTER(closed, PyBool_FromLong(self->state != OPEN))
-GETTER(busy, PyBool_FromLong(is_busy(self)))
+GETTER(busy, PyBool_FromLong(self->count > 0))
 GETTER(has_dependants, PyBool_FromLong(!ring_is_empty(&self->dependants)))
 GETTER(owner, Py_NewRef(self->owner ? (PyObject *)self->owner->to : Py_None))
 

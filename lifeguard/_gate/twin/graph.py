@@ -19,6 +19,7 @@ from ..terms import (
     DESTROYING,
     DETACHED,
     DONE,
+    ENDING,
     INHERITED,
     NEED,
     NEED_EVEN_IF_CLOSED,
@@ -196,7 +197,10 @@ def sweep(queue: list[Any], failures: object) -> None:
 
 
 def destroy(node: Node, failures: object) -> bool:
-    """Destroy a node if it is ready. The caller has seen to its lock and its thread."""
+    """Destroy a node if it is ready, and say whether it is DONE.
+
+    The caller has seen to its lock and its thread.
+    """
     return _destroy(node, failures, None)
 
 
@@ -219,8 +223,8 @@ def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
             del destructor
             if node.skip != INHERITED:
                 node.value = node.destroy = None
-            _finish(node, lease, called)
-        return called
+        _finish(node, lease, called)
+        return node.state == DONE
     except BaseException:
         _finish(node, lease, called)
         raise
@@ -229,7 +233,7 @@ def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
 @changes
 def _claim(node: Node, lease: LeaseRecord) -> bool:
     node._inherit()
-    if node._state != CLOSED or node._skip == ABANDONED or node._dependants or node._is_busy():
+    if node._state != CLOSED or node._skip == ABANDONED or node._dependants or node._count:
         return False
     if lease.lock is not None and not has_room(lease.lock):
         return False
@@ -242,9 +246,16 @@ def _claim(node: Node, lease: LeaseRecord) -> bool:
 
 @removes
 def _finish(node: Node, lease: LeaseRecord, called: bool) -> None:
-    """Make a claimed node DONE; or, if an interrupt came before its destructor, CLOSED again."""
+    """End a claim. If an interrupt came before the destructor, the node is CLOSED again.
+
+    A callback that began while the destructor ran may still need the edges and the kept objects.
+    The node is then ENDING, and a later `destroy` makes it DONE.
+    """
     node._inherit()
-    if called:
+    has_claim = called or lease in node._leases
+    if has_claim and node._state != DONE:
+        node._state = ENDING if called else CLOSED
+    if node._state >= ENDING and not node._count:
         for other in node._edges():
             other._dependants.pop(node, None)
         node._state = DONE
@@ -253,12 +264,9 @@ def _finish(node: Node, lease: LeaseRecord, called: bool) -> None:
             node.value = node.destroy = node.handle = node._ref = None
             node.options, node._kept = core.policy.PLAIN, {}
             _registry.pop(node, None)
-    elif lease in node._leases:
-        node._state = CLOSED
-    else:
-        return
     end(lease)
-    wake(node._waiters)
+    if has_claim or node._state == DONE:
+        wake(node._waiters)
 
 
 def detach(node: Node, resource: Node, destroy: Any) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..holder import Holder
-from ..terms import CALL, CALLBACK, CLEANUP, CLOSED, DESTROYING, OPEN, Hook, Wake
+from ..terms import CALL, CALLBACK, CLEANUP, CLOSED, DESTROYING, MOST_OVERLAPS, OPEN, Hook, Wake
 from .records import HELD, RELEASED, WAITING, LeaseRecord, LockRecord, Node
 from .transition import adds, core, let_go, postpone, process, removes
 
@@ -20,6 +20,8 @@ def admit(lease: LeaseRecord, take_lock: bool, is_nested: bool) -> bool:
         else:
             last = OPEN if lease.role == CALL or is_nested else CLOSED
         if node._state > last:
+            return False
+        if lease.role == CALLBACK and _would_starve_close(node, lease):
             return False
         node._leases[lease] = None
     if lease.lock is None or not take_lock:
@@ -53,18 +55,23 @@ def hold(lease: LeaseRecord) -> None:
     if lease.state != WAITING:
         return
     process().leases[lease] = None
-    if (node := lease.node) is not None and _should_count(lease, node):
+    node = lease.node
+    if node is not None and (node._state <= CLOSED or lease.role == CALLBACK):
         node._count, lease.counts, lease.state = node._count + 1, True, HELD
     lease.state = HELD
 
 
-def _should_count(lease: LeaseRecord, node: Node) -> bool:
-    """Overlapping callbacks must not put a destructor off for ever."""
-    if node._state > CLOSED:
+def _would_starve_close(node: Node, callback: LeaseRecord) -> bool:
+    """Whether to refuse a callback. One that is nested in another adds nothing to the wait."""
+    if node._state != CLOSED or not node._count or node._dependants:
         return False
-    if lease.role != CALLBACK or node._state == OPEN or node._dependants or not node._count:
-        return True
-    return any(other.role != CALLBACK for other in list(node._leases))
+    for other in list(node._leases):
+        assert callback.holder is not None
+        is_nested = other.holder is not None and other.holder.shares_stack_with(callback.holder)
+        if other.role != CALLBACK or is_nested:
+            return False
+    node._overlaps += 1
+    return node._overlaps > MOST_OVERLAPS
 
 
 @adds

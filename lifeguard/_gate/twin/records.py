@@ -8,9 +8,8 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from ... import _stdlib
 from ..holder import Holder, identify
-from ..terms import CALLBACK, CLOSED, DESTROYING, DONE, INHERITED, OPEN, LeaseInfo, Wake
+from ..terms import CLOSED, DONE, INHERITED, OPEN, LeaseInfo, Wake
 from .transition import adds, process
 
 # A lease's state.
@@ -52,6 +51,7 @@ class Node:
         self._dependants: dict[Node, None] = {}
         self._leases: dict[LeaseRecord, None] = {}
         self._count = 0  # of the leases that keep it from being claimed
+        self._overlaps = 0  # see MOST_OVERLAPS
         self._waiters: dict[Hashable, Wake] = {}
         self._kept: dict[Hashable, list[Any]] = {}
         self._ref: weakref.ref[Any] | None = None  # its callback reports the handle's collection
@@ -107,9 +107,9 @@ class Node:
     @property
     @adds
     def busy(self) -> bool:
-        """Whether a lease keeps this thread from claiming it."""
+        """Whether a lease keeps it from being claimed, or from being DONE."""
         self._inherit()
-        return self._is_busy()
+        return self._count > 0
 
     @property
     @adds
@@ -126,7 +126,7 @@ class Node:
         found = []
         for other in self._edges():
             other._inherit()
-            if other._state in (CLOSED, DESTROYING) and not other._dependants:
+            if other._state not in (OPEN, DONE) and not other._dependants:
                 found.append(other)
         return found
 
@@ -138,13 +138,6 @@ class Node:
 
     def _edges(self) -> list[Node]:
         return [*self._needs] if self._owner is None else [self._owner, *self._needs]
-
-    def _is_busy(self) -> bool:
-        me = _stdlib.get_ident()
-        return self._count > 0 or any(
-            lease.role == CALLBACK and lease.holder is not None and lease.holder.ident == me
-            for lease in list(self._leases)
-        )
 
     def _is_usable(self) -> bool:
         return self._skip != INHERITED or self.reuse
