@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.comparison import Row
 from lifeguard.ort import model_size
-from tests.serving.servers import serving
+from tests.service.servers import serving
 
 CLIENTS, REQUESTS = 6, 8  # for each client
 MB = 2**20

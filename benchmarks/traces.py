@@ -3,7 +3,7 @@
 import random
 from collections import OrderedDict
 
-from lifeguard._cache.policy import Policy
+from lifeguard._serving.cache.policy import Policy
 
 
 def rotation(keys, rounds=100, burst=1):

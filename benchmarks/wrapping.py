@@ -15,7 +15,7 @@ COMPARE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 
 
 def tar() -> Row:
-    from tests.wrapping.bindings import libarchive, libarchive_plain
+    from tests.binding.bindings import libarchive, libarchive_plain
 
     def read(reader_class: type) -> None:
         with closing(reader_class(io.BytesIO(data))) as reader:

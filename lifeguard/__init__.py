@@ -5,10 +5,15 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
-from ._awaitables import ashutdown
-from ._cache import Cache
+from ._binding.library import Library
+from ._binding.pool import ThreadPool
+from ._binding.proxy import proxy
+from ._binding.status import StatusKind
 from ._calls import Deadline, acall, call, deadline, submit
+from ._core.awaitables import ashutdown
 from ._core.exit import exiting, set_exit_timeout
+from ._core.guarded import guarded
+from ._core.handle import Closeable, Handle, HasHandle, Scope
 from ._core.lock import Limit, Lock
 from ._core.shutdown import ShutdownReport, shutdown
 from ._core.signals import close_on_signals
@@ -22,14 +27,9 @@ from ._errors import (
     LifeguardError,
 )
 from ._gate import ACCELERATED, Lease
-from ._handle import Closeable, Handle, HasHandle, Scope
-from ._kinds.adopt import adopt
-from ._kinds.library import Library
-from ._kinds.pool import ThreadPool
-from ._kinds.proxy import proxy
-from ._kinds.slot import Slot
-from ._kinds.status import StatusKind
-from ._wrapping.guarded import guarded
+from ._serving.adopt import adopt
+from ._serving.cache import Cache
+from ._serving.slot import Slot
 
 __all__ = [
     "ACCELERATED",

@@ -23,6 +23,20 @@ def pytester(pytester, monkeypatch):
     return pytester
 
 
+class Graveyard(list):
+    """Makes handles whose value is their name, and lists the destroyed ones in order."""
+
+    def __call__(self, name, **options):
+        from lifeguard import Handle
+
+        return Handle(name, self.append, name=name, **options)
+
+
+@pytest.fixture
+def gone():
+    return Graveyard()
+
+
 def pytest_configure(config):
     if sys.platform != "linux":
         config.addinivalue_line(

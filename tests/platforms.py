@@ -40,14 +40,14 @@ _WINDOWS = {
     "it reads Linux's /proc": [
         "core/test_handle.py::test_import_loads_only_the_standard_library*",
         "core/test_lease.py::test_new_thread_is_not_mistaken_for_a_dead_holder",
-        "requests/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
+        "calls/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
     ],
     "its control relies on glibc's poisoned heap, or on death by a signal": [
         "core/test_exit.py::test_control_freeing_at_exit*",
-        "kinds/test_sqlite.py::test_control*",
+        "binding/test_sqlite.py::test_control*",
         "ort/*::test_control*",
         "ort/test_shared_binding.py::test_reading_an_output_that_was_never_computed",
-        "wrapping/*::test_control*crash*",
+        "binding/*::test_control*crash*",
     ],
     "Windows cannot signal one thread": ["core/test_signals.py::test_signal_while_joining_threads"],
     "Windows refuses the stack size that makes threads fail": ["*test_with_no_thread_to_be_had*"],
@@ -60,9 +60,9 @@ _WINDOWS = {
     "Windows has no interval timer": [
         "core/test_collector.py::test_collector_callbacks_do_not_swallow_ctrl_c*",
         "core/test_lease.py::test_*ctrl_c_*",
-        "requests/test_process.py::test_control_an_ordinary_exit_method*",
+        "calls/test_process.py::test_control_an_ordinary_exit_method*",
         "*ctrl_c_at_any_instant*",
-        "requests/test_process.py::test_a_signal_handler_may_close*",
+        "calls/test_process.py::test_a_signal_handler_may_close*",
     ],
 }
 
@@ -79,12 +79,12 @@ if sys.version_info[:2] == (3, 14):
         "core/test_interrupts.py::test_ctrl_c_leaves_no_lock_held*"
     ]
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
-    _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["wrapping/test_databases.py::*lmdb*"]
+    _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["binding/test_databases.py::*lmdb*"]
     _SKIPPED["with no GIL, cffi corrupts the heap after a C thread that called back has ended"] = [
-        "wrapping/test_callback.py::test_a_destructor_can_join_the_threads_that_call_back?cffi*"
+        "binding/test_callback.py::test_a_destructor_can_join_the_threads_that_call_back?cffi*"
     ]
     _SKIPPED["with no GIL, what another thread drops is freed a moment later"] = [
-        "cache/test_loading.py::test_a_plain_result_is_let_go_of_before_the_next_load"
+        "serving/cache/test_loading.py::test_a_plain_result_is_let_go_of_before_the_next_load"
     ]
 
 

@@ -40,7 +40,7 @@ def test_private_names_of_the_standard_library_are_used_in_one_module():
         for path in (ROOT / "lifeguard").rglob("*.py")
         if (names := violations(path.read_text(encoding="utf-8")))
     }
-    assert list(found) == ["lifeguard/_stdlib.py"], found
+    assert list(found) == ["lifeguard/_platform/stdlib.py"], found
 
 
 def test_control_they_are_noticed():

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, TypeAlias, TypeVar
 
+from .._core.handle import Handle, HasHandle
 from .._core.options import wrong_type
 from .._gate import Lease
-from .._handle import Handle, HasHandle
-from .._kinds.slot import Slot
+from .._serving.slot import Slot
 from .future import FutureJob
 from .job import Job
 from .running import Call

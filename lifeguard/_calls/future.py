@@ -8,8 +8,8 @@ from contextvars import Context
 from math import inf
 from typing import Any
 
-from .._stdlib import get_ident, threads_are_greenlets
-from .._threads.waiter import Waiter
+from .._platform.stdlib import get_ident, threads_are_greenlets
+from .._platform.waiter import Waiter
 from .job import Job
 from .running import Function
 from .workers import workers

@@ -18,7 +18,7 @@ from .._errors import CallCancelledError
 from .._gate import Lease
 from .._gate.holder import current_task, trio_token
 from .._gate.request import current_request
-from .._threads.waiter import AsyncWaiter, Waiter
+from .._platform.waiter import AsyncWaiter, Waiter
 from .running import Call, Function
 from .target import hand_off, hold, resource_of
 from .workers import workers

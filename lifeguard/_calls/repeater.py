@@ -15,8 +15,8 @@ from typing import Any
 from .._core.log import log
 from .._gate import Lease, gate
 from .._gate.terms import HOOK
-from .._stdlib import RLock
-from .._threads.interrupts import always
+from .._platform.interrupts import always
+from .._platform.stdlib import RLock
 from .target import name_of
 from .timer import timer
 

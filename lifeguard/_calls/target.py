@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
+from .._core.handle import Handle
 from .._core.node import find_handle
 from .._core.options import wrong_type
 from .._gate import Lease
-from .._handle import Handle
-from .._kinds.slot import Slot
+from .._serving.slot import Slot
 
 Target: TypeAlias = Handle[Any] | Slot[Any] | Lease[Any]
 

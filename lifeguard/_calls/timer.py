@@ -17,8 +17,8 @@ from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
 from .._core.process import in_forked_child
-from .._stdlib import SimpleQueue
-from .._threads.background import spawn
+from .._platform.stdlib import SimpleQueue
+from .._platform.threads import spawn
 from .workers import workers
 
 _Entry: TypeAlias = list[Any]  # [when, serial, alarm], with None for an alarm that is forgotten

@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 
 from .._core.log import log
 from .._core.process import in_forked_child
-from .._stdlib import SimpleQueue
-from .._threads.background import spawn
+from .._platform.stdlib import SimpleQueue
+from .._platform.threads import spawn
 
 Task: TypeAlias = Callable[[], object]
 

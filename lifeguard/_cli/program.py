@@ -11,7 +11,7 @@ import sys
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 
-from .._stdlib import is_missing_main, join_threads, run_atexit_hooks, run_module_as_main
+from .._platform.stdlib import is_missing_main, join_threads, run_atexit_hooks, run_module_as_main
 
 
 class CannotRun(Exception):

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 from .._gate import gate
 from .._gate.terms import DETACHED, HOOK, Hook
-from .._stdlib import sleep
-from .._threads.background import spawn
-from .._threads.interrupts import always, require_stack
-from .._threads.waiter import Waiter
+from .._platform.interrupts import always, require_stack
+from .._platform.stdlib import sleep
+from .._platform.threads import spawn
+from .._platform.waiter import Waiter
 from .collector import in_collector
 from .context import run_apart
 from .log import log

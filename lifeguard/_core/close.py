@@ -14,7 +14,7 @@ from time import monotonic
 from .._errors import BusyError, DestroyError
 from .._gate import gate
 from .._gate.terms import ABANDONED, Reentered
-from .._threads.waiter import Waiter
+from .._platform.waiter import Waiter
 from .cancel import Canceller
 from .collector import in_collector
 from .failures import Failure, awaited, is_interrupted, raise_failures, settle_failures

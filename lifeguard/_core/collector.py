@@ -22,7 +22,7 @@ from typing import Any
 from warnings import warn
 
 from .._gate import gate
-from .._stdlib import ThreadLocal, get_frame
+from .._platform.stdlib import ThreadLocal, get_frame
 from .process import in_forked_child
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

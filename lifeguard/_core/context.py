@@ -21,7 +21,7 @@ from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
 from .._gate.request import current_request
-from .._stdlib import ThreadLocal
+from .._platform.stdlib import ThreadLocal
 from .collector import in_pass
 
 T = TypeVar("T")

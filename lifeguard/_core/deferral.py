@@ -15,7 +15,7 @@ from typing import Any
 from .._gate import gate
 from .._gate.holder import Holder
 from .._gate.terms import PIN
-from .._threads.interrupts import always, require_stack
+from .._platform.interrupts import always, require_stack
 from .collector import Resume, as_collector, in_collector
 from .options import Dispatcher
 from .process import process

@@ -19,8 +19,8 @@ from contextlib import suppress
 
 from .._gate import gate
 from .._gate.terms import ABANDONED
-from .._stdlib import after_joining_threads, multiprocessing_start_method
-from .._threads.background import finish_starting, starting
+from .._platform.stdlib import after_joining_threads, multiprocessing_start_method
+from .._platform.threads import finish_starting, starting
 from . import log
 from .failures import log_failures
 from .node import Node

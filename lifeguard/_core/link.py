@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from .._gate import gate
 from .._gate.terms import CLEANUP, PIN, Reentered
-from .._threads.interrupts import always
+from .._platform.interrupts import always
 from .close import close_logging_errors
 from .collector import as_collector
 from .failures import Failure, settle_failures

@@ -16,7 +16,7 @@ from .._gate import gate
 from .._gate.holder import on_event_loop
 from .._gate.request import current_request
 from .._gate.terms import DESTROYING, HOOK
-from .._threads.waiter import AsyncWaiter, Waiter
+from .._platform.waiter import AsyncWaiter, Waiter
 from .deferral import Deferred
 from .node import above, acting
 from .options import wrong_type

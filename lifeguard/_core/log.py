@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from typing import Any
 
-from .._stdlib import is_held_here, logging_lock
-from .._threads.background import spawn
+from .._platform.stdlib import is_held_here, logging_lock
+from .._platform.threads import spawn
 from .collector import in_collector
 from .process import in_forked_child
 

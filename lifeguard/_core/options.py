@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._gate.holder import on_event_loop
-from .._threads.background import spawn
+from .._platform.threads import spawn
 
 
 class Dispatcher(ABC):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from .._gate import gate
 from .._gate.holder import Holder
-from .._stdlib import keep_forever
+from .._platform.stdlib import keep_forever
 
 if TYPE_CHECKING:
     from .node import Node

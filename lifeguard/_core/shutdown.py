@@ -11,7 +11,7 @@ from time import monotonic
 
 from .._gate import gate
 from .._gate.terms import DESTROYING, DONE, INHERITED, Reentered
-from .._threads.waiter import Waiter
+from .._platform.waiter import Waiter
 from .cancel import Canceller
 from .close import close, describe_sweep, hand_over
 from .collector import in_collector

@@ -15,8 +15,8 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from .._stdlib import before_joining_threads, run_atexit_hooks, sleep
-from .._threads.background import spawn
+from .._platform.stdlib import before_joining_threads, run_atexit_hooks, sleep
+from .._platform.threads import spawn
 from .collector import in_collector
 from .exit import afterwards, exit_timeout, run_exit
 from .log import log

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from .._gate import gate
 from .._gate.terms import ABANDONED, CLOSED, DESTROYING, DONE, ENDING, INHERITED, PIN, Wake
-from .._threads.background import spawn
-from .._threads.interrupts import require_stack
+from .._platform.interrupts import require_stack
+from .._platform.threads import spawn
 from .collector import Resume, as_collector, in_collector, keeping_errno
 from .deferral import Deferred, defer
 from .failures import Failure, PostedFailures, awaited, settle_failures

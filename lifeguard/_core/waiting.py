@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, TypeVar
 from .._gate import gate
 from .._gate.holder import Holder, gevent_hub
 from .._gate.terms import CLEANUP, DESTROYING
-from .._stdlib import SimpleQueue, start_new_thread
-from .._threads.interrupts import always
-from .._threads.stacks import current_frames, format_stack
-from .._threads.waiter import AsyncWaiter, Waiter
+from .._platform.interrupts import always
+from .._platform.stacks import current_frames, format_stack
+from .._platform.stdlib import SimpleQueue, start_new_thread
+from .._platform.waiter import AsyncWaiter, Waiter
 from .deferral import rescue
 from .log import log
 from .node import Node

@@ -4,7 +4,7 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from .._stdlib import get_ident, running_asyncio_loop
+from .._platform.stdlib import get_ident, running_asyncio_loop
 
 
 class Holder(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from .._errors import LifeguardError
 from .._gate.holder import current_task
-from .._stdlib import get_frame
+from .._platform.stdlib import get_frame
 from ._allow import Allow
 from ._entry import Entry
 from ._recorder import Block

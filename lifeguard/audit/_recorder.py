@@ -22,7 +22,7 @@ from .._core.process import process
 from .._gate import gate
 from .._gate.holder import current_task
 from .._gate.terms import DONE
-from .._stdlib import get_frame, warning_filters
+from .._platform.stdlib import get_frame, warning_filters
 from ._allow import Allow
 from ._stack import Stack, capture, lines, users_line
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 from .._core.node import Node, above, by_age
 from .._gate import gate
 from .._gate.terms import DONE, INHERITED, LeaseInfo
-from .._threads.stacks import current_frames
+from .._platform.stacks import current_frames
 from ._entry import Entry, describe_handle, describe_lease
 from ._recorder import Account, Origin, origin_of, this_thread
 

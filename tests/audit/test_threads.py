@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lifeguard import ThreadPool
-from lifeguard._threads.background import OwnThread
+from lifeguard._platform.threads import OwnThread
 from lifeguard.audit import LeakError, no_leaks
 from tests.audit.leaks import finds, source
 from tests.waiting import LIMIT, in_thread

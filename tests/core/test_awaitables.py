@@ -10,7 +10,7 @@ import pytest
 
 import lifeguard
 from lifeguard import BusyError, ClosedError, DeadlineError, Handle, Limit, Lock, Slot
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run_clean
 from tests.waiting import until
 

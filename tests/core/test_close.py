@@ -6,9 +6,9 @@ import pytest
 
 from lifeguard import BusyError, ClosedError, DestroyError, Handle, Scope
 from lifeguard._core import failures
-from lifeguard._stdlib import has_gil
-from lifeguard._threads.waiter import Waiter
-from tests.calls import Call
+from lifeguard._platform.stdlib import has_gil
+from lifeguard._platform.waiter import Waiter
+from tests.callers import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
 

@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 from lifeguard import Handle, Lock, Scope
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
 

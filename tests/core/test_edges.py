@@ -4,7 +4,7 @@ import weakref
 import pytest
 
 from lifeguard import ClosedError, Handle, Scope, StatusKind
-from tests.calls import Call
+from tests.callers import Call
 
 
 class Thing:

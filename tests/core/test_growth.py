@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from lifeguard import BusyError, Handle, Lock, Scope
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run_clean
 
 pytestmark = pytest.mark.lifeguard(allow=["*"])  # an audit records each of them

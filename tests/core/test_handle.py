@@ -13,7 +13,7 @@ import pytest
 
 import lifeguard
 from lifeguard import BusyError, ClosedError, Handle, Scope
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT
 

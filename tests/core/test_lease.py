@@ -9,7 +9,7 @@ import pytest
 
 import lifeguard
 from lifeguard import BusyError, ClosedError, Handle
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run_clean
 from tests.waiting import LIMIT, in_thread, until
 

@@ -5,7 +5,7 @@ import pytest
 
 from lifeguard import BusyError, ClosedError, Handle, Limit, guarded
 from lifeguard._core.sweep import Obstacle
-from tests.calls import Call
+from tests.callers import Call
 from tests.waiting import LIMIT, in_thread, until
 
 

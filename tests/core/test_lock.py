@@ -5,7 +5,7 @@ import time
 import pytest
 
 from lifeguard import BusyError, ClosedError, Handle, Lock, ThreadPool, guarded
-from tests.calls import Call
+from tests.callers import Call
 from tests.waiting import LIMIT, in_thread, until
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from lifeguard import Handle, Limit, Lock
 from lifeguard._core import waiting
-from tests.calls import Call
+from tests.callers import Call
 from tests.children import run
 from tests.waiting import LIMIT, in_thread, until
 

@@ -31,15 +31,13 @@ from .patching import never_look_again, replace
 _FILES = [
     path
     for pattern in (
-        "lifeguard/_awaitables.py",
         "lifeguard/_calls/*.py",
-        "lifeguard/_core/**/*.py",
+        "lifeguard/_core/*.py",
         "lifeguard/_gate/twin/*.py",
-        "lifeguard/_handle.py",
-        "lifeguard/_kinds/slot.py",
-        "lifeguard/_threads/*.py",
-        "lifeguard/_wrapping/edges.py",
-        "lifeguard/_wrapping/guarded.py",
+        "lifeguard/_platform/interrupts.py",
+        "lifeguard/_platform/threads.py",
+        "lifeguard/_platform/waiter.py",
+        "lifeguard/_serving/slot.py",
         "tests/proof/ledger.py",
         "tests/proof/races/*.py",
     )
@@ -182,18 +180,19 @@ def import_watched():
     os.environ["LIFEGUARD_PURE"] = "1"
     _Importer.watcher = _Watcher()
     sys.meta_path.insert(0, _Importer)
-    from lifeguard import Deadline, Lease, _stdlib
+    from lifeguard import Deadline, Lease
     from lifeguard._gate.twin import records, transition
-    from lifeguard._threads.background import spawn
+    from lifeguard._platform import stdlib
+    from lifeguard._platform.threads import spawn
 
     never_look_again()
     replace(time.monotonic, scheduler.now)
     replace(time.sleep, scheduler.pause)
     replace(queue.SimpleQueue, scheduler.Queue)
     replace(spawn, scheduler.spawn)
-    replace(_stdlib.RLock, scheduler.RLock)
-    _stdlib.RLock = _thread.RLock  # the twin's mutex
-    replace(_stdlib.start_new_thread, _no_watchdog)
+    replace(stdlib.RLock, scheduler.RLock)
+    stdlib.RLock = _thread.RLock  # the twin's mutex
+    replace(stdlib.start_new_thread, _no_watchdog)
 
     class Process(transition._Process):
         """Each race runs in a forked child, which makes a new one."""

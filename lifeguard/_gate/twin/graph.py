@@ -9,7 +9,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from ... import _stdlib
+from ..._platform import stdlib
 from ..request import current_request
 from ..terms import (
     ABANDONED,
@@ -38,7 +38,7 @@ _DESTRUCTORS_STACK = 40
 
 # Every unfinished node, and every inherited one. This is what keeps their values alive.
 _registry: dict[Node, None] = {}
-_stdlib.keep_forever(_registry)
+stdlib.keep_forever(_registry)
 
 
 def link(

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
-from ... import _stdlib
+from ..._platform import stdlib
 from ..terms import Policy, Reentered, Wake
 
 P = ParamSpec("P")
@@ -40,7 +40,7 @@ class _Process:
     def __init__(self, generation: int) -> None:
         self.generation = generation
         self.pid = os.getpid()
-        self.mutex, self.is_inside = _stdlib.reentrant_mutex()
+        self.mutex, self.is_inside = stdlib.reentrant_mutex()
         self.postponed: dict[int, deque[Wake]] = {}  # by thread
         self.leases: dict[object, None] = {}  # all that are held, oldest first
 
@@ -66,7 +66,7 @@ if hasattr(os, "register_at_fork"):
 
 def postpone(work: Wake) -> None:
     """Call `work` when this thread's transition is over."""
-    process().postponed.setdefault(_stdlib.get_ident(), deque()).append(work)
+    process().postponed.setdefault(stdlib.get_ident(), deque()).append(work)
 
 
 def let_go(*objects: object) -> None:
@@ -140,7 +140,7 @@ def _transition(function: Callable[P, R], nested: Callable[P, R], repeat: bool) 
 
 def _catch_up(here: _Process) -> None:
     """Run this thread's postponed work. What raises is tried once more, and stops no other."""
-    thread, work = _stdlib.get_ident(), None
+    thread, work = stdlib.get_ident(), None
     try:
         work = here.postponed.get(thread)
         here.postponed.pop(thread, None)

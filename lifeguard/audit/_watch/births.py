@@ -19,7 +19,7 @@ from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
 from ..._core.process import in_forked_child
-from ..._stdlib import ThreadLocal, get_frame, get_ident
+from ..._platform.stdlib import ThreadLocal, get_frame, get_ident
 from .._recorder import Origin, recorder
 from .._stack import PLUMBING, RUNNER, Stack, author, capture
 from . import imports

@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from ..._stdlib import FORK_EXEC
+from ..._platform.stdlib import FORK_EXEC
 from . import births, native_threads, proc
 from .births import Birth
 from .kind import Census, Thing, import_psutil

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..._stdlib import get_ident
+from ..._platform.stdlib import get_ident
 from . import births, dropped, fd_births, imports
 from .births import Birth
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..._stdlib import intercept_warnings, warning_filters, warning_recorder
+from ..._platform.stdlib import intercept_warnings, warning_filters, warning_recorder
 from . import fd_births, fd_names
 from .births import Birth
 from .holders import held_by

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from ..._stdlib import ThreadLocal, around_imports
+from ..._platform.stdlib import ThreadLocal, around_imports
 
 # Each is called on the importing thread, with its depth, at the start (True) and end of an import.
 listeners: dict[Callable[[int, bool], object], None] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from ..._stdlib import get_ident
+from ..._platform.stdlib import get_ident
 from .._recorder import Account, Origin
 from .._stack import Stack
 from .heap_tracer import HeapTracer, Site, Step, size_of

@@ -5,8 +5,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from ..._stdlib import DummyThread
-from ..._threads.background import OwnThread
+from ..._platform.stdlib import DummyThread
+from ..._platform.threads import OwnThread
 from . import births, native_threads
 from .kind import Census, Thing
 from .options import Options

@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from ..._core.process import process
 from ..._gate.holder import current_task
-from ..._stdlib import RLock, current_frames, get_ident
+from ..._platform.stdlib import RLock, current_frames, get_ident
 from .. import _verdict
 from .._entry import Entry
 from .._recorder import Account

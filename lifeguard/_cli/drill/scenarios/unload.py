@@ -5,7 +5,7 @@ This is about the library and not the model, so it always uses the built-in one,
 
 from pathlib import Path
 
-from lifeguard._kinds.loader.mappings import unload
+from lifeguard._platform.mappings import unload
 from lifeguard.ort import Runtime
 from lifeguard.ort._runtime.api import bundled_library
 

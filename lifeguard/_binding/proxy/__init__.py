@@ -1,0 +1,68 @@
+"""Guarding an object whose binding belongs to someone else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from operator import methodcaller
+from typing import Any, Literal, TypeVar, cast
+
+from ..._core.handle import Handle, HandleLike
+from ..._core.lock import Limit, Lock
+from ..._core.options import runs_later, wrong_type
+from .family import Family, closeable_role
+from .forwarding import Proxy
+
+T = TypeVar("T")
+
+
+def proxy(
+    obj: T,
+    *,
+    close: str | None = "close",
+    cancel: str | None = None,
+    children: Iterable[type] = (),
+    name: str | None = None,
+    owner: HandleLike | None = None,
+    lock: Lock | Limit | None = None,
+    destroy_on: Handle[Any] | Literal["off-loop"] | None = None,
+) -> T:
+    """Make an object from another package safe to close while it is in use.
+
+    Each method call, attribute access and step of a returned iterator holds a lease. Results of
+    the `children` types become proxies that this one owns. `close` and `cancel` name the object's
+    own methods; `close=None` is for an object that is freed by its last reference.
+    """
+    if isinstance(obj, Proxy):
+        raise TypeError(f"{obj.handle.name!r} is a proxy already")
+    if obj is None or isinstance(obj, type):
+        raise TypeError(f"obj must be an instance to guard, not {obj!r}")
+    _check_method("close", obj, close)
+    _check_method("cancel", obj, cancel)
+    family = Family(close, _classes(children), lock, destroy_on)
+    kind: type = type(obj)
+    role = closeable_role(kind, close, cancel)
+    interrupt = None if cancel is None else methodcaller(cancel)
+    return cast(T, family.add(obj, role, None, owner, name, interrupt))
+
+
+def _check_method(parameter: str, obj: object, name: object) -> None:
+    if name is None:
+        return
+    if not isinstance(name, str):
+        raise wrong_type(parameter, "the name of a method, or None", name)
+    kind = type(obj).__name__
+    if not callable(method := getattr(obj, name, None)):
+        hint = ", or None if its last reference frees it" if parameter == "close" else ""
+        raise ValueError(f"{kind} has no method {name!r}; give {parameter}= the name of one{hint}")
+    if runs_later(method):
+        raise TypeError(f"{kind}.{name} is a generator or async function: it would never run")
+
+
+def _classes(children: Iterable[type]) -> tuple[type, ...]:
+    if not isinstance(children, Iterable) or isinstance(children, str | type):
+        raise wrong_type("children", "a list of classes", children)
+    classes = tuple(children)
+    for each in classes:
+        if not isinstance(each, type):
+            raise wrong_type("each of children", "a class", each)
+    return classes

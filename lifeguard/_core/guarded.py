@@ -1,0 +1,97 @@
+"""Functions that lease their handle arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial, update_wrapper
+from inspect import unwrap
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from .._gate import gate
+from .._platform.interrupts import always
+from .node import find_handle
+from .options import check_function, runs_later, wrong_type
+from .pointers import declared_arguments, taking_whole, whole
+from .policy import cut_off, lease_without_lock
+
+if TYPE_CHECKING:
+    from .._binding.signature import Guarded
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def guarded(function: Callable[P, R]) -> Guarded[Callable[P, R]]:
+    """Wrap a function so that each handle argument is leased, and replaced by its value."""
+    if not callable(function):
+        raise wrong_type("function", "callable", function)
+    if runs_later(unwrap(function.func if isinstance(function, partial) else function)):
+        raise TypeError(
+            "guarded() cannot wrap a generator or an async function, whose body would run after "
+            "the leases had ended; use `with handle.lease()` inside it"
+        )
+    return guard(function, None)
+
+
+def guard(function: Callable[P, R], first: object) -> Guarded[Callable[P, R]]:
+    """Like `guarded`, but leases the handle `first` as well."""
+    wrapper: Any = gate.Guard(function, _call, first)
+    wrapper._declared = declared_arguments(function)
+    # Copied and pickled as a function is: by name.
+    vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
+    update_wrapper(wrapper, function, updated=())
+    return wrapper  # type: ignore[no-any-return]
+
+
+def library_of(function: Any) -> Any:
+    """The Library, if this is a Library's function."""
+    while type(function) is not gate.Guard or function._first is None:
+        if not isinstance(function, partial | gate.Guard):
+            return None
+        function = function.func if isinstance(function, partial) else function._function
+    return function._first
+
+
+def as_destructor(function: Any, arguments: int) -> tuple[Callable[..., object], Any]:
+    """Check a destructor that may be C. Returns what to call, and its Library if it has one."""
+    if type(function) is gate.Guard and function._declared >= arguments:
+        return function, function._first or library_of(function)
+    check_function("destroy", function)
+    return taking_whole(function, arguments), library_of(function)
+
+
+def libraries_of(functions: Iterable[object]) -> list[Any]:
+    return list(dict.fromkeys(filter(None, map(library_of, functions))))
+
+
+def _lock_order(item: tuple[object, Any]) -> int:
+    lock = item[1]._node.lock
+    return -1 if lock is None else lock._serial
+
+
+def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values: dict[Any, Any] = {-1: wrapper._first, **dict(enumerate(args)), **kwargs}
+    handles = [(key, h) for key, arg in values.items() if (h := find_handle(arg)) is not None]
+    wrapper._declared = declared = declared_arguments(wrapper)
+    leases: list[Any] = []
+
+    def body() -> Any:
+        locks = set()  # one call takes one place in a Limit, however many of its handles share it
+        for key, handle in sorted(handles, key=_lock_order):
+            lock = handle._node.lock
+            leases.append(lease_without_lock(handle) if lock and lock in locks else handle.lease())
+            locks.add(lock)
+            values[key] = leases[-1].value
+            if type(key) is int and key >= declared:
+                values[key] = whole(values[key])
+        positional = (values[i] for i in range(len(args)))
+        return wrapper._function(*positional, **{key: values[key] for key in kwargs})
+
+    def release() -> None:
+        values.clear()  # a traceback must not keep a value alive past its destructor
+        for lease in reversed(leases):
+            lease.release()
+        if any(lease.cancelled for lease in leases):
+            cut_off()
+
+    return always(body, release)

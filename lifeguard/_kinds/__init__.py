@@ -1,1 +1,0 @@
-"""The kinds of native resource that most bindings need."""

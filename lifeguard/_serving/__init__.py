@@ -1,0 +1,1 @@
+"""What a server needs above calls: `adopt`, `Slot` and `Cache`."""

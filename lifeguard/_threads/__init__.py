@@ -1,1 +1,0 @@
-"""Starting, waking, interrupting and looking at threads. Nothing here knows of nodes."""
