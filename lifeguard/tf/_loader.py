@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
 import os
 from collections.abc import Callable, Iterator
 from ctypes import c_char_p
@@ -15,7 +14,7 @@ from lifeguard._loading.heap import Footprint
 from lifeguard._loading.load import Load
 
 from . import _damage, _protos
-from ._api import Api, Buffer, TensorFlowError, held, lend
+from ._api import INVALID_ARGUMENT, Api, Buffer, TensorFlowError, held, lend
 
 
 class Graph:
@@ -112,8 +111,8 @@ def graph_def(data: bytes, graph: Graph, options: int) -> int:
             held(created, api.TF_DeleteImportGraphDefOptions, "TF_ImportOptions") as defaults,
             api.status.checked() as status,
         ):
-            if not data:  # a valid graph with no nodes, but more often a failed download
-                logging.getLogger("lifeguard").warning("%s", _damage.in_graph_def(data))
+            if not data:  # TensorFlow would take a failed download for a graph with no nodes
+                raise TensorFlowError(INVALID_ARGUMENT, "Invalid GraphDef")
             api.TF_GraphImportGraphDef(graph.pointer, ctypes.byref(lend(data)), defaults, status)
     except TensorFlowError as error:
         if "Invalid GraphDef" in error.message:

@@ -6,7 +6,6 @@ between threads, and may be gone by the time that a finalizer uses it.
 
 import functools
 import math
-import numbers
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -110,7 +109,6 @@ class Session(lifeguard.Closeable):
         A run that close stops raises CallCancelledError, or DeadlineError after `timeout` seconds
         or at the request's deadline.
         """
-        _check_timeout(timeout)
         if output_names is None and self._outputs is None:
             raise ValueError("a GraphDef declares no outputs, so name those to compute")
         names = self.output_names if output_names is None else _strings(output_names, "outputs")
@@ -161,13 +159,6 @@ def _cancel_all(api: Api, session: int) -> None:
     """Stop every run for good, without waiting. TensorFlow cannot stop just one."""
     with api.status.checked() as status:
         api.TF_CloseSession(session, status)
-
-
-def _check_timeout(timeout: float | None) -> None:
-    if timeout is not None and not isinstance(timeout, numbers.Real):
-        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout must be zero or more seconds, not {timeout!r}")
 
 
 def _strings(values: Iterable[str], what: str) -> list[str]:

@@ -104,12 +104,14 @@ def test_a_closed_session_does_not_pickle(tiny):
         pickle.dumps(tiny)
 
 
-def test_a_later_format_is_refused(tiny):
+def test_a_session_with_no_files_is_pickled_in_format_2(tiny):
+    assert pickle.dumps(tiny, protocol=4).count(b"version\x94K\x02") == 1
+
+
+def test_a_pickle_that_lacks_a_field_is_refused(tiny):
     data = pickle.dumps(tiny, protocol=4)
-    field = b"version\x94K\x01"
-    assert data.count(field) == 1
-    with pytest.raises(pickle.UnpicklingError, match="format 2"):
-        pickle.loads(data.replace(field, b"version\x94K\x02"))
+    with pytest.raises(pickle.UnpicklingError, match="lacks 'files', which format 2 requires"):
+        pickle.loads(data.replace(b"files", b"piles"))
 
 
 class Scaler(InferenceSession):

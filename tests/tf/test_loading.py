@@ -68,15 +68,9 @@ def test_a_damaged_saved_model(saved_model, tmp_path, name, content, cause):
 
 def test_a_damaged_graph_def(graph_path):
     cut = graph_path.read_bytes()[:101]
-    for data, cause in (LFS_POINTER, "LFS"), (cut, "cut short"):
+    for data, cause in (b"", "is empty"), (LFS_POINTER, "LFS"), (cut, "cut short"):
         with pytest.raises(TensorFlowError, match=cause):
             Session.from_graph_def(data)
-
-
-def test_an_empty_graph_def_loads_with_a_warning(caplog):
-    with Session.from_graph_def(b"") as session:
-        assert not session.closed
-    assert "the GraphDef is empty" in caplog.text
 
 
 def test_a_keras_model_has_to_be_exported(folder):

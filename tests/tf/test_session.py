@@ -137,7 +137,8 @@ def test_bad_run(session, names, feed, error, message):
 
 
 @pytest.mark.parametrize(
-    ("timeout", "error"), [(-1, ValueError), (float("nan"), ValueError), ("1", TypeError)]
+    ("timeout", "error"),
+    [(-1, ValueError), (float("nan"), ValueError), ("1", TypeError), (True, TypeError)],
 )
 def test_bad_timeout(session, timeout, error):
     with pytest.raises(error, match="timeout"):

@@ -1,7 +1,6 @@
 """What it takes to load the same model again: after a fork, from a pickle, or on other providers.
 
-A pickle has format 1 unless it needs the fields that format 2 added, so that a cluster with older
-workers keeps working where it safely can. Format 2 adds:
+Pickles are written in format 2. Format 1 is still read. It lacks these fields:
 
     files           {path: ((size, inode, mtime in ns), sample, digest or None)}; see identity.py
     accelerators    the providers, other than the CPU's, that the session was using
@@ -92,22 +91,21 @@ class Recipe:
                 f"cannot pickle {name!r}: these options cannot be carried to another process: "
                 f"{', '.join(unportable)}. Build the session there instead."
             )
-        state = {
-            "version": 1,
+        files = {}
+        for path, fingerprint in (self.files or {}).items():
+            fingerprint.complete(path)
+            files[path] = dataclasses.astuple(fingerprint)
+        return {
+            "version": _FORMATS[-1],
             "model": self.model,
             "option_properties": self.options.properties,
             "option_calls": self.options.calls,
             "providers": self.providers,
             "provider_options": self.provider_options,
             "keywords": self.keywords,
+            "files": files,
+            "accelerators": self.accelerators,
         }
-        files = {}
-        for path, fingerprint in (self.files or {}).items():
-            fingerprint.complete(path)
-            files[path] = dataclasses.astuple(fingerprint)
-        if files or self.accelerators:
-            state.update(version=2, files=files, accelerators=self.accelerators)
-        return state
 
     @classmethod
     def restore(cls, state: dict[str, Any]) -> Self:
@@ -131,7 +129,11 @@ class Recipe:
             if version == 1:
                 return recipe
             files = {path: Fingerprint(*fields) for path, fields in state["files"].items()}
-            return dataclasses.replace(recipe, files=files, accelerators=state["accelerators"])
+            # A session that came from format 1, and has not loaded since, knows no files. Its
+            # copy has to note them at its own first load.
+            return dataclasses.replace(
+                recipe, files=files or None, accelerators=state["accelerators"]
+            )
         except KeyError as error:
             raise pickle.UnpicklingError(
                 f"this session's pickle lacks {error}, which format {version} requires"
