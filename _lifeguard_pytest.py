@@ -105,14 +105,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "lifeguard(allow=[...]): patterns for the things that may leak here."
     )
-    if config.getoption(
-        "lifeguard_ort"
-    ):  # a plugin that a conftest loads has missed the first hook
+    # If a conftest loaded this plugin, the hook above never ran.
+    if config.getoption("lifeguard_ort"):
         _install_ort(config)
     flags = [*_FLAGS, *(f"lifeguard_{name}" for name in _WITH_INI)]
     if any(config.getoption(flag) not in (False, None) for flag in flags) or any(
         setting(config, name) for name in _WITH_INI
     ):
-        from lifeguard._plugin import start
+        from lifeguard.audit._plugin import start
 
         start(config)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-import lifeguard._plugin.known  # noqa: F401  (pytester unloads what a run imports)
+import lifeguard.audit._plugin.known  # noqa: F401  (pytester unloads what a run imports)
 from tests.audit.test_plugin import blamed, run  # noqa: F401
 
 USE = "--lifeguard-baseline=known.json"

@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-import lifeguard._plugin.auditor  # noqa: F401  (pytester unloads what a run imports)
+import lifeguard.audit._plugin.auditor  # noqa: F401  (pytester unloads what a run imports)
+from tests import children
 from tests.ort import models
 
 LAB = """
@@ -32,7 +33,7 @@ def pytest_unconfigure():
     for thing in reversed(lab.kept):
         thing.release() if hasattr(thing, "release") else thing.close()
 """
-OPTIONS = ["-p", "lifeguard._plugin", "--strict-markers", "-Werror", "-rfE", "--assert=plain"]
+OPTIONS = ["-p", "_lifeguard_pytest", "--strict-markers", "-Werror", "-rfE", "--assert=plain"]
 HEAD = "import functools, logging, unittest, pytest\nfrom lab import *\n"
 
 
@@ -74,6 +75,17 @@ def test_it_is_inert_until_asked(run):
         assert "lifeguard.audit" not in sys.modules
     """
     run(code, flag="", apart=True).assert_outcomes(passed=1)
+
+
+def test_the_audit_alone_does_not_import_pytest():
+    code = """
+        import sys
+        import lifeguard.audit
+        with lifeguard.audit.no_leaks(watch=["threads"]):
+            pass
+        print("pytest" in sys.modules)
+    """
+    assert children.run_clean(code) == ["False"]
 
 
 def test_one_leak_fails_the_test_that_made_it_once(run):

@@ -232,7 +232,7 @@ def test_a_bad_flag_stops_the_run(run, flag, message):
 def test_ort_is_guarded_when_a_conftest_loads_the_plugin(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (pytester.path / "model.onnx").write_bytes(models.tiny())
-    pytester.makeconftest("pytest_plugins = ['lifeguard._plugin']")
+    pytester.makeconftest("pytest_plugins = ['_lifeguard_pytest']")
     code = (
         "import onnxruntime\ndef test_it(): kept.append(onnxruntime.InferenceSession('model.onnx'))"
     )

@@ -36,7 +36,7 @@ with open("out.json", "w") as out:
 }
 COMMANDS = {
     "run_report": ["-m", "lifeguard", "run", "--report", "out.json", "program.py"],
-    "pytest_report": ["-m", "pytest", "-p", "lifeguard._plugin", "--lifeguard-report=out.json"],
+    "pytest_report": ["-m", "pytest", "-p", "_lifeguard_pytest", "--lifeguard-report=out.json"],
     "snapshot": ["snapshot.py"],
 }
 

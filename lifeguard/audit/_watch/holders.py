@@ -10,7 +10,7 @@ _MOST = 50_000
 _LEAVES = frozenset({str, bytes, int, float, bool, type(None)})
 # Everything in the process can be reached through these.
 _HUBS = (ModuleType, type, CodeType, FrameType, logging.Logger)
-_RUNNERS = ("_pytest.", "pluggy.", "lifeguard._plugin.", "lifeguard.audit.")
+_RUNNERS = ("_pytest.", "pluggy.", "lifeguard.audit.")
 
 
 def held_by(roots: Iterable[object], deepest: int = _DEEPEST) -> Iterator[object]:

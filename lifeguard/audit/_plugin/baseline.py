@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from ..audit._entry import Kind
+from .._entry import Kind
 
 VERSION = 1
 _SUBJECTS = ("test", "fixture")

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, cast
 
 import pytest
 
-from ..audit._formats import json_document, writable
+from .._formats import json_document, writable
 
 FINDINGS = "lifeguard_findings"  # an attribute of a teardown report: a list of them, as JSON
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pytest
 
-from ..audit._allow import Allow
-from ..audit._recorder import Account
-from ..audit._stack import Author, Stack, author
+from .._allow import Allow
+from .._recorder import Account
+from .._stack import Author, Stack, author
 
 
 class FixtureAccount(Account):

@@ -17,13 +17,13 @@ from typing import Any
 
 import pytest
 
-from ..audit._allow import Allow
-from ..audit._entry import Entry
-from ..audit._formats import record
-from ..audit._recorder import Account, recorder
-from ..audit._stack import Stack
-from ..audit._text import count, tree
-from ..audit._verdict import charges, close_account, forgive, judge, trial
+from .._allow import Allow
+from .._entry import Entry
+from .._formats import record
+from .._recorder import Account, recorder
+from .._stack import Stack
+from .._text import count, tree
+from .._verdict import charges, close_account, forgive, judge, trial
 from .accounts import FixtureAccount
 from .known import Known, Subject
 from .summary import FINDINGS, Finding

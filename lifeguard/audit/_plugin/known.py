@@ -14,11 +14,11 @@ import pytest
 
 from _lifeguard_pytest import setting
 
-from ..audit._entry import Entry
-from ..audit._formats import writable
-from ..audit._stack import users_line
-from ..audit._text import printable
-from ..audit._watch.options import ENTRY_KINDS
+from .._entry import Entry
+from .._formats import writable
+from .._stack import users_line
+from .._text import printable
+from .._watch.options import ENTRY_KINDS
 from . import baseline
 from .baseline import Leak, composed
 from .watcher import watched

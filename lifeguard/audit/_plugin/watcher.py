@@ -16,14 +16,14 @@ import pytest
 
 from _lifeguard_pytest import setting
 
-from ..audit._entry import Entry
-from ..audit._recorder import Account
-from ..audit._stack import Author, author
-from ..audit._verdict import judge
-from ..audit._watch import options
-from ..audit._watch.holders import held_by
-from ..audit._watch.kind import CannotWatch, Kind, Thing
-from ..audit._watch.watch import Watch
+from .._entry import Entry
+from .._recorder import Account
+from .._stack import Author, author
+from .._verdict import judge
+from .._watch import options
+from .._watch.holders import held_by
+from .._watch.kind import CannotWatch, Kind, Thing
+from .._watch.watch import Watch
 from .accounts import FixtureAccount
 
 
