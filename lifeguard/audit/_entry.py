@@ -4,9 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from .._core.node import Node
-from .._gate.holder import Holder
-from .._gate.terms import CALL, DONE, LeaseInfo
+from .._core.records import Holder, LeaseRecord, Record
 from ._recorder import Origin, origin_of
 from ._stack import Line, lines, users_line
 
@@ -38,37 +36,37 @@ class Entry:
         return users_line(self.stack)
 
 
-def describe_handle(node: Node, kind: Kind) -> Entry:
+def describe_handle(record: Record, kind: Kind) -> Entry:
     held_by = []
-    if kind != "open" and node.state != DONE:
-        held_by += [
-            f"a lease of {_who(holder)}" for holder, role, _ in node.leases() if role == CALL
-        ]
-        held_by += [f"{_relation(user, node)} {user.name!r}" for user in node.dependants()]
-    return _describe(node, kind, origin_of(node), held_by)
+    if kind != "open" and not record.is_done:
+        calls = [lease for lease in record.leases() if lease.is_call]
+        held_by += [f"a lease of {_who(call.holder)}" for call in calls]
+        held_by += [f"{_relation(user, record)} {user.name!r}" for user in record.dependants()]
+    return _describe(record, kind, origin_of(record), held_by)
 
 
-def describe_lease(node: Node, lease: LeaseInfo) -> Entry:
-    holder, _, origin = lease
-    return _describe(node, "lease", origin, [_who(holder)])
+def describe_lease(record: Record, lease: LeaseRecord) -> Entry:
+    return _describe(record, "lease", lease.note, [_who(lease.holder)])
 
 
-def _describe(node: Node, kind: Kind, origin: Origin | None, held_by: list[str]) -> Entry:
-    owner = node.owner
+def _describe(record: Record, kind: Kind, origin: Origin | None, held_by: list[str]) -> Entry:
+    owner = record.owner
     return Entry(
         kind,
-        node.name,
-        node.serial,
-        owner and owner.name,
-        owner and owner.serial,
-        tuple(need.serial for need in node.needs),
+        record.name,
+        record.id,
+        None if owner is None else owner.name,
+        None if owner is None else owner.id,
+        tuple(need.id for need in record.needs()),
         tuple(held_by),
         () if origin is None else lines(origin.stack),
     )
 
 
-def _relation(user: Node, node: Node) -> str:
-    return "its child" if user.owner is node else "its share" if user.is_share else "its dependant"
+def _relation(user: Record, record: Record) -> str:
+    if user.owner == record:
+        return "its child"
+    return "its share" if user.is_share else "its dependant"
 
 
 def _who(holder: Holder | None) -> str:

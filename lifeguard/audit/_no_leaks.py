@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, TypeVar, cast
 
+from .._core.records import current_task
 from .._errors import LifeguardError
-from .._gate.holder import current_task
 from .._platform.stdlib import get_frame
 from ._allow import Allow
 from ._entry import Entry

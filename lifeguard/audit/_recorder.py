@@ -17,11 +17,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from .._core.context import set_variable
-from .._core.node import Node
 from .._core.process import process
-from .._gate import gate
-from .._gate.holder import current_task
-from .._gate.terms import DONE
+from .._core.records import Record, Subscription, Trace, current_holder, current_task
 from .._platform.stdlib import get_frame, warning_filters
 from ._allow import Allow
 from ._stack import Stack, capture, lines, users_line
@@ -40,8 +37,8 @@ class Origin:
 
 
 @dataclass(slots=True)
-class Trace:
-    """A node's `trace`."""
+class History(Trace):
+    """What the audit has seen of one handle. It is the `trace` of the handle's record."""
 
     origin: Origin | None  # None if no audit saw it made
     closer: Stack | None = None  # empty if it is closed and nobody saw where
@@ -52,18 +49,17 @@ class Trace:
         line = users_line(lines(self.closer or ()))
         return None if line is None else str(line)
 
-    def on_drop(self, node: Node, is_leak: bool) -> bool:
-        """The open handle was collected. True if that is reported, in place of a warning."""
+    def collected(self, record: Record, is_leak: bool) -> bool:
         self.closer = ()  # the line that the collector interrupted would only mislead
         origin = self.origin
-        if origin is None or node.options.leak or not is_leak:
+        if origin is None or record.leaks_at_exit or not is_leak:
             return False
         self.dropped = True
         # Where warnings are errors, this one would fail whatever code the collector interrupted.
         if origin.settled:
             return True
         return not _are_warnings_wanted() and any(
-            not (account.judged or account.allow.matches(node.name, origin.stack))
+            not (account.judged or account.allow.matches(record.name, origin.stack))
             for account in origin.accounts
         )
 
@@ -71,19 +67,19 @@ class Trace:
 class Account:
     def __init__(self, allow: Allow) -> None:
         self.allow = allow
-        self.nodes: dict[Node, None] = {}  # those that it made or leased
+        self.records: dict[int, Record] = {}  # by id, the handles that it made or leased
         self.judged = False
         self.pid = process.pid
         self._prune_at = _PRUNE_AT
 
-    def add(self, node: Node) -> None:
-        nodes = self.nodes
-        nodes[node] = None
-        if len(nodes) > self._prune_at:
-            for old in list(nodes):
-                if old.state == DONE and not (old.trace and old.trace.dropped):
-                    nodes.pop(old, None)
-            self._prune_at = max(_PRUNE_AT, 2 * len(nodes))
+    def add(self, record: Record) -> None:
+        records = self.records
+        records[record.id] = record
+        if len(records) > self._prune_at:
+            for old in list(records.values()):
+                if old.is_done and not (old.trace and old.trace.dropped):
+                    records.pop(old.id, None)
+            self._prune_at = max(_PRUNE_AT, 2 * len(records))
 
     def answers_for(self, origin: Origin) -> bool:
         return self in origin.accounts and not origin.settled
@@ -127,7 +123,7 @@ def _blocks_here() -> tuple[Block, ...]:
 
 
 def this_thread() -> object:
-    return gate.current_holder().stack
+    return current_holder().stack
 
 
 def _is_main_thread() -> bool:
@@ -142,6 +138,7 @@ def _are_warnings_wanted() -> bool:
 class _Recorder:
     def __init__(self) -> None:
         self._ambient_account: Account | None = None
+        self._subscription = Subscription(self)
 
     @property
     def ambient(self) -> Account | None:
@@ -155,8 +152,8 @@ class _Recorder:
     def switch(self) -> None:
         """Hear from the core if, and only if, there is an account."""
         # Another thread may open or close one meanwhile, so look again after each change.
-        while (is_wanted := bool(_open_blocks or self._ambient())) != (process.observer is self):
-            process.observe(self if is_wanted else None)
+        while (is_wanted := bool(_open_blocks or self._ambient())) != self._subscription.is_on:
+            self._subscription.switch(is_wanted)
 
     def _ambient(self) -> tuple[Account, ...]:
         ambient = self.ambient
@@ -170,32 +167,36 @@ class _Recorder:
             accounts = (*accounts, *blocks)
         return accounts
 
-    def _charge(self, node: Node) -> Origin | None:
+    def _charge(self, record: Record) -> Origin | None:
         accounts = self.accounts()
         for account in accounts:
-            account.add(node)
-        return Origin(capture(get_frame(1)), accounts, this_thread()) if accounts else None
+            account.add(record)
+        return Origin(capture(get_frame(3)), accounts, this_thread()) if accounts else None
 
-    # The core's Observer.
+    # The core's Observer. Each stack starts at the core's frame, since those below it would only be
+    # passed over, at a cost.
 
-    def made(self, node: Node) -> None:
-        if (origin := self._charge(node)) is not None:
-            node.trace = Trace(origin)
+    def made(self, record: Record) -> None:
+        origin = self._charge(record)
+        if origin is not None:
+            record.trace = History(origin)
 
-    def leased(self, node: Node) -> Origin | None:
-        return self._charge(node)
+    def leased(self, record: Record) -> Origin | None:
+        return self._charge(record)
 
-    def closing(self, nodes: list[Node]) -> None:
-        stack = capture(get_frame(0)) if nodes else ()
-        for node in nodes:
-            node.trace = node.trace or Trace(None)
-            if node.trace.closer is None:
-                node.trace.closer = stack
+    def closing(self, records: list[Record]) -> None:
+        stack = capture(get_frame(2))
+        for record in records:
+            history = record.trace
+            if history is None:
+                record.trace = History(None, closer=stack)
+            elif history.closer is None:
+                history.closer = stack
 
 
 recorder = _Recorder()
 
 
-def origin_of(node: Node) -> Origin | None:
-    trace: Trace | None = node.trace
-    return None if trace is None else trace.origin
+def origin_of(record: Record) -> Origin | None:
+    history: History | None = record.trace
+    return None if history is None else history.origin

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._core.node import above, by_age
-from .._gate import gate
+from .._core.records import live_records
 from ._entry import Entry, describe_handle
 from ._formats import dot, json_document, record
 from ._text import tree
@@ -35,10 +34,8 @@ def snapshot() -> Snapshot:
     A handle that is made or destroyed meanwhile may be left out, but the owner and needs of each
     one that is listed are listed too.
     """
-    nodes = above(gate.nodes())
-    return Snapshot(
-        tuple(
-            describe_handle(node, "closed" if node.closed else "open")
-            for node in sorted(nodes, key=by_age)
-        )
-    )
+    entries = [
+        describe_handle(handle, "closed" if handle.is_closed else "open")
+        for handle in live_records()
+    ]
+    return Snapshot(tuple(entries))

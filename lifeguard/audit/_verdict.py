@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeAlias
 
-from .._core.node import Node, above, by_age
-from .._gate import gate
-from .._gate.terms import DONE, INHERITED, LeaseInfo
+from .._core.records import LeaseRecord, Record, current_holder, with_dependencies
 from .._platform.stacks import current_frames
 from ._entry import Entry, describe_handle, describe_lease
 from ._recorder import Account, Origin, origin_of, this_thread
@@ -28,57 +26,59 @@ Trial: TypeAlias = Generator[float, None, list[Entry]]
 class Charge(NamedTuple):
     """A handle that has not been closed, or a lease that has not been released."""
 
-    node: Node
+    record: Record
     origin: Origin
-    lease: LeaseInfo | None
+    lease: LeaseRecord | None
 
     @property
     def is_dropped(self) -> bool:
-        return self.lease is None and self.node.trace.dropped
+        return self.lease is None and self.record.trace.dropped
 
 
 def charges(account: Account) -> Iterator[Charge]:
-    for node in list(account.nodes):
-        origin = origin_of(node)
-        is_unclosed = origin is not None and (node.trace.dropped or not node.closed)
-        if is_unclosed and origin and account.answers_for(origin) and node.skip != INHERITED:
-            yield Charge(node, origin, None)
-        if node.busy and not node.is_invalid:
-            for holder, role, note in node.leases():
-                if note is not None and account.answers_for(note):
-                    yield Charge(node, note, (holder, role, note))
+    for record in list(account.records.values()):
+        origin = origin_of(record)
+        is_unclosed = origin is not None and (record.trace.dropped or not record.is_closed)
+        if is_unclosed and origin and account.answers_for(origin) and not record.is_inherited:
+            yield Charge(record, origin, None)
+        if record.is_in_use:
+            for lease in record.leases():
+                if lease.note is not None and account.answers_for(lease.note):
+                    yield Charge(record, lease.note, lease)
 
 
 def _suspects(account: Account) -> list[Charge]:
     """The charges that are not allowed, oldest handle first."""
-    found = sorted(charges(account), key=lambda charge: by_age(charge.node))
+    found = sorted(charges(account), key=lambda charge: charge.record.id)
     suspects = []
-    allowed: set[Node] = set()  # open handles, with the children that were made along with them
-    exempt: list[Node] = []
+    allowed: set[Record] = set()  # open handles, with the children that were made along with them
+    exempt: list[Record] = []
     for charge in found:
-        node = charge.node
+        record = charge.record
         is_open = charge.lease is None and not charge.is_dropped
-        if account.allow.matches(node.name, charge.origin.stack) or (
-            is_open and node.owner in allowed
+        if account.allow.matches(record.name, charge.origin.stack) or (
+            is_open and record.owner in allowed
         ):
             if is_open:
-                allowed.add(node)
-        elif is_open and node.options.leak:
-            exempt.append(node)
+                allowed.add(record)
+        elif is_open and record.leaks_at_exit:
+            exempt.append(record)
         else:
             suspects.append(charge)
-    needed = set(above([*allowed, *exempt]))
-    return [c for c in suspects if c.lease or c.is_dropped or c.node not in needed]
+    if not suspects:
+        return []
+    needed = with_dependencies([*allowed, *exempt])
+    return [c for c in suspects if c.lease or c.is_dropped or c.record not in needed]
 
 
 def _patience(suspects: list[Charge]) -> float:
     """How long it is worth waiting for these to go."""
-    me, patience = gate.current_holder(), 0.0
+    me, patience = current_holder(), 0.0
     for _, origin, lease in (charge for charge in suspects if not charge.is_dropped):
         if lease is None:
             is_elsewhere = origin.thread != this_thread()
         else:
-            holder = lease[0]
+            holder = lease.holder
             is_elsewhere = holder is None or not holder.shares_stack_with(me)
             is_elsewhere |= (
                 holder is not None and me.task is not None and holder.task is not me.task
@@ -153,26 +153,26 @@ def forgive(account: Account) -> None:
 
 def close_account(account: Account) -> None:
     account.judged = True
-    account.nodes.clear()
+    account.records.clear()
 
 
 def _report(leaks: list[Charge]) -> list[Entry]:
     """An entry for each leak, and for each closed handle that they keep from being destroyed."""
     entries = []
-    handles = {leak.node for leak in leaks if leak.lease is None}
+    handles = {leak.record for leak in leaks if leak.lease is None}
     for leak in leaks:
         leak.origin.settled = True
         if leak.lease is not None:
-            entries.append(describe_lease(leak.node, leak.lease))
+            entries.append(describe_lease(leak.record, leak.lease))
         else:
-            entries.append(describe_handle(leak.node, "dropped" if leak.is_dropped else "open"))
-    queue = list(dict.fromkeys(leak.node for leak in leaks if leak.node.state != DONE))
+            entries.append(describe_handle(leak.record, "dropped" if leak.is_dropped else "open"))
+    queue = list(dict.fromkeys(leak.record for leak in leaks if not leak.record.is_done))
     seen = set(queue)
-    for node in queue:
-        if node.closed and node not in handles:
-            entries.append(describe_handle(node, "closed"))
-        for other in node.edges():
-            if other.closed and other not in seen:
+    for record in queue:
+        if record.is_closed and record not in handles:
+            entries.append(describe_handle(record, "closed"))
+        for other in record.dependencies():
+            if other.is_closed and other not in seen:
                 seen.add(other)
                 queue.append(other)
     return sorted(entries, key=lambda entry: (entry.id, entry.kind == "lease"))

@@ -23,7 +23,7 @@ class FixtureAccount(Account):
         self.has_failed = False
         self._function = function = inspect.unwrap(fixture.func)
         self.module = str(getattr(function, "__module__", ""))
-        self._fixture, self._node = fixture, request.node
+        self._fixture, self._collector = fixture, request.node
         self._code: CodeType | None = getattr(function, "__code__", None)
 
     @property
@@ -55,6 +55,6 @@ class FixtureAccount(Account):
         """Its value, what its teardown can reach, and what a `setUpClass` has stored."""
         result = self._fixture.cached_result
         roots = [result and result[0], *vars(self._fixture).get("_finalizers", ())]
-        if isinstance(self._node, pytest.Class):
-            roots += [value for cls in self._node.obj.__mro__ for value in vars(cls).values()]
+        if isinstance(self._collector, pytest.Class):
+            roots += [value for cls in self._collector.obj.__mro__ for value in vars(cls).values()]
         return roots

@@ -143,12 +143,12 @@ class Auditor:
     def _reassign(self, account: Account, fixtures: Iterable[FixtureAccount]) -> None:
         """Move what a module or a wider fixture's factory made while this account was ambient."""
         factories = [each for each in fixtures if each is not account]
-        for node, origin, _ in list(charges(account)):
+        for handle, origin, _ in list(charges(account)):
             makers = (each for each in factories if each.is_factory_of(origin.stack))
             maker = self._nobody if _is_importing(origin.stack) else next(makers, None)
-            if maker is not None and not account.allow.matches(node.name, origin.stack):
+            if maker is not None and not account.allow.matches(handle.name, origin.stack):
                 origin.accounts = tuple(maker if a is account else a for a in origin.accounts)
-                maker.add(node)
+                maker.add(handle)
 
     def _let_go(self, item: pytest.Item) -> None:
         """Drop the references to a finished test's values that pytest would keep for longer."""

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TypeAlias
 
 from ..._core.process import process
-from ..._gate.holder import current_task
+from ..._core.records import current_task
 from ..._platform.stdlib import RLock, current_frames, get_ident
 from .. import _verdict
 from .._entry import Entry

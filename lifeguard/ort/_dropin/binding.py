@@ -20,8 +20,7 @@ from onnxruntime.capi._pybind_state import OrtValueVector
 from lifeguard import Handle, Lock
 from lifeguard._loading.errors import empty_frames
 
-from .calls import StockCall
-from .engine import StockEngine
+from .calls import Engine, StockCall
 from .reference import Reference
 from .turns import Turns
 from .values import Borrower, bare, owned
@@ -188,7 +187,7 @@ class BindingCall(StockCall):
         with self.binding._bound.lease() as bound:
             bound.run(stock, options)
 
-    def unshare(self, outputs: None, engine: StockEngine) -> None:
+    def unshare(self, outputs: None, engine: Engine) -> None:
         pass
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from onnxruntime import OrtValue, RunOptions
@@ -18,10 +18,20 @@ from .._backend.call import Call, Feed, Names, Outputs
 from .._backend.runner import LeasedSession
 from .values import owned
 
-if TYPE_CHECKING:
-    from .engine import StockEngine
-
 _log = logging.getLogger("lifeguard")
+
+
+class Engine(Protocol):
+    """What a call needs of the engine that it runs on, which is a `StockEngine`."""
+
+    name: str
+    output_names: list[str]
+    echoed: frozenset[str]
+    borrowers: set[StockCall]
+
+    def loaded(self) -> Any: ...
+
+    def execute(self, call: StockCall, options: Any) -> Any: ...
 
 
 class StockCall(Call):
@@ -37,7 +47,7 @@ class StockCall(Call):
     def interrupt(self) -> None:
         self.own_options.terminate = True
 
-    def execute(self, engine: StockEngine) -> Any:
+    def execute(self, engine: Engine) -> Any:
         if self.run_options is None:
             return engine.execute(self, self.own_options)
         try:
@@ -49,7 +59,7 @@ class StockCall(Call):
     def invoke(self, stock: Any, options: Any) -> Any:
         return stock.run(self.output_names, self.input_feed, options)
 
-    def unshare(self, outputs: Any, engine: StockEngine) -> Any:
+    def unshare(self, outputs: Any, engine: Engine) -> Any:
         """Copy the outputs that are inputs. They point into arrays that they do not keep alive."""
         names = self.output_names or engine.output_names
         return [
@@ -126,7 +136,7 @@ class VectorCall(StockCall):
         self._inputs = feed_names, feeds
         self._fetches, self._devices = fetches, fetch_devices
 
-    def execute(self, engine: StockEngine) -> None:
+    def execute(self, engine: Engine) -> None:
         engine.loaded()
         theirs = self._fetches
         if engine.echoed and not len(theirs):  # a vector's items cannot be replaced afterwards
@@ -140,7 +150,7 @@ class VectorCall(StockCall):
         outputs = self.output_names, self._fetches, self._devices
         stock.run_with_ortvaluevector(options, *self._inputs, *outputs)
 
-    def unshare(self, outputs: None, engine: StockEngine) -> None:
+    def unshare(self, outputs: None, engine: Engine) -> None:
         pass
 
 
@@ -165,7 +175,7 @@ class CallbackCall(StockCall):
         self._user_data = user_data
         self._began = False
 
-    def start(self, handle: Handle[StockEngine]) -> None:
+    def start(self, handle: Handle[Any]) -> None:
         with handle.lease() as engine:
             lease = handle.lease(handoff=True)  # for the callback of a run that never begins
             try:
@@ -175,7 +185,7 @@ class CallbackCall(StockCall):
                 lease.release()
                 raise
 
-    def _run_and_call_back(self, engine: StockEngine) -> None:
+    def _run_and_call_back(self, engine: Engine) -> None:
         self._began = True
         try:
             outputs, message = self.perform(engine), ""
