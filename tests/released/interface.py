@@ -13,9 +13,6 @@ PROTOCOLS = ["__aenter__", "__aexit__", "__enter__", "__exit__"]
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
-# Users get instances of these, and never make one.
-NOT_CONSTRUCTED = {"Closeable", "HasHandle", "Lease"}
-
 
 def describe(module_name, *, inherited=True):
     """Each public name and member of a module, as a signature or as a kind of thing.
@@ -30,7 +27,7 @@ def describe(module_name, *, inherited=True):
             found[name] = _signature(obj) if callable(obj) else "attribute"
             continue
         found[name] = "class " + " ".join(_public_bases(obj))
-        if name not in NOT_CONSTRUCTED and not issubclass(obj, BaseException):
+        if not issubclass(obj, BaseException):
             found[f"{name}()"] = _signature(obj)
         if dataclasses.is_dataclass(obj):
             found |= {f"{name}.{field.name}": "attribute" for field in dataclasses.fields(obj)}
@@ -119,7 +116,10 @@ def _call_breakage(old, new):
             return f"{was.name} has left its position"
         if was.kind is not was.POSITIONAL_ONLY and now.kind is now.POSITIONAL_ONLY:
             return f"{was.name} cannot be passed by name"
-        if was.default is not was.empty and repr(now.default) != repr(was.default):
+        if was.default is ...:  # it may be left out, and the docs do not say what that stands for
+            if now.default is now.empty:
+                return f"{was.name} has become required"
+        elif was.default is not was.empty and repr(now.default) != repr(was.default):
             return f"{was} has become {now}"
         matched.add(now.name)
     for now in new.values():
@@ -129,23 +129,23 @@ def _call_breakage(old, new):
 
 
 def describe_commands():
-    """The arguments of each subcommand, taken from the parser that the command builds."""
+    """The flags of each subcommand, taken from the parser that the command builds."""
     from lifeguard._cli import main
 
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
         main([])
     [commands] = [a.choices for a in parse.call_args.args[0]._actions if a.nargs == argparse.PARSER]
     return {
-        f"{command} {flag}": _argument(action)
+        f"{command} {flag}": _flag(action)
         for command, parser in commands.items()
         for action in parser._actions
-        for flag in action.option_strings or [action.dest]
+        for flag in action.option_strings
     }
 
 
-def _argument(action):
+def _flag(action):
     return {
-        "nargs": action.nargs,
+        "takes_value": action.nargs != 0,
         "repeats": isinstance(action, argparse._AppendAction),
         "required": action.required,
         "default": action.default,

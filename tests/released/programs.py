@@ -1,4 +1,4 @@
-"""Programs whose JSON output is stored, to be compared with what they write today."""
+"""The programs that wrote the stored reports, snapshots and baselines."""
 
 import json
 import os
@@ -34,30 +34,61 @@ with open("out.json", "w") as out:
     out.write(lifeguard.audit.snapshot().to_json())
 """,
 }
+SUITE = {
+    "leaks.py": LEAKS,
+    "pytest.ini": "[pytest]\n",
+    "test_known.py": """\
+import threading
+
+import leaks
+import pytest
+
+kept = []
+
+
+@pytest.fixture(scope="session")
+def server():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+def test_handles(server):
+    kept.append(leaks.leak())
+""",
+}
+PYTEST = ["-m", "pytest", "-p", "_lifeguard_pytest"]
 COMMANDS = {
     "run_report": ["-m", "lifeguard", "run", "--report", "out.json", "program.py"],
-    "pytest_report": ["-m", "pytest", "-p", "_lifeguard_pytest", "--lifeguard-report=out.json"],
+    "pytest_report": [*PYTEST, "--lifeguard-report=out.json"],
     "snapshot": ["snapshot.py"],
 }
 
 
-def output(name, folder):
-    """What a program writes, with this folder's frames alone, and ids that count from zero."""
-    folder = Path(folder).resolve()
-    for file, text in FILES.items():
-        (folder / file).write_text(text)
+def _run(arguments, files, folder):
+    for file, text in files.items():
+        Path(folder, file).write_text(text)
     settings = {
         "PYTHONPATH": str(Path(lifeguard.__file__).parent.parent),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    result = subprocess.run(
-        [sys.executable, *COMMANDS[name]],
+    return subprocess.run(
+        [sys.executable, *arguments],
         cwd=folder,
         env=os.environ | settings,
         capture_output=True,
         text=True,
         timeout=120,
     )
+
+
+def run_leaky_suite(folder, *flags):
+    """Run a suite in which a test leaks handles, and a wider fixture leaks a thread."""
+    return _run([*PYTEST, "--lifeguard-watch=threads", *flags], SUITE, folder)
+
+
+def output(name, folder):
+    """What a program writes, with this folder's frames alone, and ids that count from zero."""
+    folder = Path(folder).resolve()
+    result = _run(COMMANDS[name], FILES, folder)
     assert (folder / "out.json").exists(), result.stdout + result.stderr
     document = json.loads((folder / "out.json").read_text())
     entries = document["handles" if name == "snapshot" else "leaks"]

@@ -1,7 +1,12 @@
-"""Writes the files in stored/, from whichever lifeguard is imported.
+"""Writes a sample of each stored format, and the interface, with whichever lifeguard is imported.
 
-Those in the repository came from commit 3cfd1bc with LIFEGUARD_PURE=1, and are never rewritten.
-To pin a later release, run `python -m tests.released.record FOLDER` on it, with a new folder.
+Each folder in stored/ was written by the release that it is named for, and is never rewritten:
+0.1.0 is commit 3cfd1bc, and 0.2.0 is commit 71e7f1b. At a release:
+
+1. Run `python -m tests.released.record tests/released/stored/VERSION`.
+2. Move names.json and commands.json from there up to stored/, since only the last release's count.
+   Delete from them whatever the user docs do not show.
+3. Add the new folder to test_formats.py.
 """
 
 import json
@@ -19,40 +24,46 @@ def stored(name):
     return json.loads((STORED / f"{name}.json").read_text())
 
 
-def sessions():
-    from lifeguard.ort import InferenceSession  # before onnxruntime, to turn its telemetry off
+def sessions(model):
+    """Sessions of this model, which is a path or bytes, and multiplies by three."""
+    from lifeguard import ort  # before onnxruntime, to turn its telemetry off
 
     # isort: split
     import onnxruntime
 
-    from tests.ort import models
-
-    yield "plain", InferenceSession(models.tiny())
+    from tests.released.subclass import Model
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     options.add_session_config_entry("anything.at.all", "yes")
     options.add_free_dimension_override_by_name("n", 1)
     providers = [("CPUExecutionProvider", {})]
-    session = InferenceSession(models.tiny(3), options, providers, name="mine", after_fork="reuse")
+    session = ort.InferenceSession(model, options, providers, name="mine", after_fork="reuse")
     session.label = "kept"
     session.disable_fallback()
     yield "configured", session
 
+    ort.install()
+    try:
+        yield "installed", Model(model)
+    finally:
+        ort.uninstall()
 
-def session_from_a_file(folder):
+
+def record_sessions(folder):
     """A pickle holds its model's absolute path. Protocol 0 is text, so that can be replaced."""
-    from lifeguard.ort import InferenceSession
     from tests.ort import models
 
-    path = Path(folder, "tiny.onnx")
-    path.write_bytes(models.tiny())
-    with InferenceSession(path) as session:
-        return pickle.dumps(session, 0).replace(folder.encode(), b"/FOLDER")
+    model = folder.resolve() / "model.onnx"
+    model.write_bytes(models.tiny(3))
+    for name, session in sessions(model):
+        with session:
+            data = pickle.dumps(session, 0).replace(bytes(model.parent), b"/FOLDER")
+        (folder / f"session_{name}.pickle").write_bytes(data)
 
 
 def record(folder):
+    folder.mkdir(exist_ok=True)
     documents = {
         "names": {name: interface.describe(name, inherited=False) for name in interface.MODULES},
         "commands": interface.describe_commands(),
@@ -62,11 +73,11 @@ def record(folder):
             documents[name] = programs.output(name, scratch)
     for name, document in documents.items():
         (folder / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
-    for name, session in sessions():
-        with session:
-            (folder / f"session_{name}.pickle").write_bytes(pickle.dumps(session, 4))
     with tempfile.TemporaryDirectory() as scratch:
-        (folder / "session_file.pickle").write_bytes(session_from_a_file(scratch))
+        flags = ["--lifeguard-baseline=baseline.json", "--lifeguard-update-baseline"]
+        programs.run_leaky_suite(scratch, *flags).check_returncode()
+        (folder / "baseline.json").write_bytes(Path(scratch, "baseline.json").read_bytes())
+    record_sessions(folder)
 
 
 if __name__ == "__main__":
