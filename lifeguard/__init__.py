@@ -5,15 +5,16 @@ PYTEST_DONT_REWRITE: without this word, pytest warns if a plugin's package was i
 
 import typing as _typing
 
+from ._binding.guarded import guarded
 from ._binding.library import Library
 from ._binding.pool import ThreadPool
 from ._binding.proxy import proxy
 from ._binding.status import StatusKind
 from ._calls import Deadline, acall, call, deadline, submit
 from ._core.awaitables import ashutdown
+from ._core.closeable import Closeable
 from ._core.exit import exiting, set_exit_timeout
-from ._core.guarded import guarded
-from ._core.handle import Closeable, Handle, HasHandle, Scope
+from ._core.handle import Handle, HasHandle, Scope
 from ._core.lock import Limit, Lock
 from ._core.shutdown import ShutdownReport, shutdown
 from ._core.signals import close_on_signals

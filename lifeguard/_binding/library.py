@@ -4,48 +4,23 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from .._core import cffi_objects
-from .._core.guarded import guard
+from .._core.arguments import wrong_type
+from .._core.guards import guard
 from .._core.handle import Handle, HandleLike, require_handle
-from .._core.node import Node
-from .._core.options import wrong_type
-from .._gate import gate
-from .._gate.terms import DONE, PIN
+from .._core.library import LibraryHandle, forget_unmapped, keep_loaded
 from .._platform import mappings
-from .._platform.stdlib import keep_forever
+from .signature import Guarded
 from .unloader import Unloader
-
-if TYPE_CHECKING:
-    from .signature import Guarded
 
 _UNSET: Any = object()
 
-# Closing a library does not stop its threads, nor clear the pointers in its globals. So what it
-# keeps is also held here, with the library's file, or with None if that is never unmapped.
-_kept_while_mapped: dict[int, tuple[mappings.File | None, object]] = {}
-keep_forever(_kept_while_mapped)
 
-
-class _LibraryNode(Node):
-    __slots__ = ("file",)
-    is_library = True
-    file: mappings.File | None  # unset if the library was wrapped
-
-    @property
-    def kept(self) -> dict[Hashable, list[Any]]:
-        """Whatever is kept comes through here: from the handle, a share or a transfer."""
-        kept = super().kept
-        if self.state != DONE:
-            _kept_while_mapped[id(kept)] = getattr(self, "file", None), kept
-        return kept
-
-
-class Library(Handle[Any]):
+class Library(LibraryHandle):
     """A shared library. A lease gives its `ctypes.CDLL`, or its cffi library object.
 
     It stays mapped after close, unless `unload=True`. Then it is unloaded after all that it owns or
@@ -54,7 +29,6 @@ class Library(Handle[Any]):
     """
 
     __module__ = "lifeguard"
-    _node_type = _LibraryNode
 
     def __init__(
         self, path: str | os.PathLike[str], *, owner: HandleLike | None = None, unload: bool = False
@@ -90,7 +64,7 @@ class Library(Handle[Any]):
         wrapped._file = None
         Handle.__init__(wrapped, library, None, name=name, owner=owner, after_fork="reuse")
         if not isinstance(library, ctypes.CDLL):  # cffi unloads a library when it is collected
-            _kept_while_mapped[id(library)] = None, library
+            keep_loaded(library)
         return wrapped
 
     def _open(
@@ -115,9 +89,8 @@ class Library(Handle[Any]):
         name = os.path.basename(path)
         super().__init__(value, destroy, name=name, owner=parent, after_fork="reuse")
         if unloader is not None:
-            self._node.options = replace(self._node.options, on_use=unloader.note_caller)
-            self._node.tracked = True
-        cast(_LibraryNode, self._node).file = self._file
+            self._track(unloader.note_caller)
+        self._note_file(self._file)
 
     def function(
         self,
@@ -129,28 +102,27 @@ class Library(Handle[Any]):
         """A guarded function, which also leases the library. With cffi, give only the symbol."""
         if not isinstance(symbol, str):
             raise wrong_type("symbol", "a string", symbol)
-        node = self._node
-        if node.closed or (pin := gate.admit(node, PIN)) is None:
-            raise node.refusal()
-        try:  # a look-up is no call into the library, so the pin is not entered
-            is_ctypes = isinstance(node.value, ctypes.CDLL)
+
+        def look_up(loaded: Any) -> Any:
+            is_ctypes = isinstance(loaded, ctypes.CDLL)
             if is_ctypes and (restype is _UNSET or argtypes is _UNSET):
                 raise TypeError(f"{symbol!r} needs its restype and argtypes")
             if not is_ctypes and (restype is not _UNSET or argtypes is not _UNSET or errcheck):
                 raise TypeError(f"{symbol!r} takes its types from the cffi declarations")
             try:
-                function = node.value[symbol] if is_ctypes else getattr(node.value, symbol)
+                function = loaded[symbol] if is_ctypes else getattr(loaded, symbol)
             except AttributeError as error:
                 raise AttributeError(f"{self.name!r} has no function {symbol!r}: {error}") from None
-        finally:
-            pin.release()
-        if is_ctypes:
-            function.restype, function.argtypes = restype, argtypes
-            if errcheck is not None:
-                function.errcheck = errcheck
-        elif not callable(function):
-            raise TypeError(f"{symbol!r} in {self.name!r} is not a function")
-        return guard(function, self)
+            if is_ctypes:
+                function.restype, function.argtypes = restype, argtypes
+                if errcheck is not None:
+                    function.errcheck = errcheck
+            elif not callable(function):
+                raise TypeError(f"{symbol!r} in {self.name!r} is not a function")
+            return function
+
+        guarded: Guarded[Callable[..., Any]] = guard(self._look_into(look_up), self)
+        return guarded
 
     @cached_property
     def functions(self) -> Functions:
@@ -165,12 +137,7 @@ class Library(Handle[Any]):
 
 def _unload(unloader: Unloader, value: object) -> None:
     unloader.unload(value)
-    entries = _kept_while_mapped.copy()  # first: a later entry may be for a later load of its file
-    files = {file for file, _ in entries.values() if file is not None}
-    gone = {file for file in files if not mappings.is_mapped(file)}
-    for key, (file, _) in entries.items():
-        if file in gone:
-            _kept_while_mapped.pop(key, None)
+    forget_unmapped()
 
 
 class Functions:
@@ -192,7 +159,8 @@ class Functions:
             except AttributeError as error:
                 message = f"{library.name!r} has no function {symbol!r}: {error}"
                 raise AttributeError(message) from None
-        setattr(self, symbol, guarded := guard(function, library))
+        guarded: Guarded[Callable[..., Any]] = guard(function, library)
+        setattr(self, symbol, guarded)
         return guarded
 
     def __reduce__(self) -> NoReturn:

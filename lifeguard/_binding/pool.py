@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from functools import partial
-from math import inf
 from operator import methodcaller
 from typing import Any, ParamSpec, TypeVar
 
+from .._calls.hub import Courier, find_courier
+from .._core.arguments import wrong_type
 from .._core.cancel import without_rights
 from .._core.collector import in_collector
 from .._core.handle import Handle, HandleLike
+from .._core.leases import pin_beside
 from .._core.log import log
-from .._core.node import Node
-from .._core.options import Background, Dispatcher, wrong_type
+from .._core.options import Dispatcher
 from .._core.process import process
-from .._gate import Lease, gate
-from .._gate.terms import PIN
+from .._gate import Lease
 from .._platform import os_threads
-from .._platform.interrupts import always
-from .._platform.stdlib import (
-    SimpleQueue,
-    get_ident,
-    sleep,
-    start_new_thread,
-    threads_are_greenlets,
-)
-from .._platform.waiter import Waiter
+from .._platform.interrupts import or_else, whole
+from .._platform.stdlib import SimpleQueue, get_ident, sleep
+from .._platform.threads import start_dedicated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,29 +33,21 @@ class _Workers(Dispatcher):
 
     def __init__(self) -> None:
         self._queue = SimpleQueue()
-        self._idents: set[int | None] = set()
+        self._idents: set[int] = set()
         self._joins: list[Callable[[], object]] = []
         self._os_threads: list[os_threads.OSThread | None] = []
         self._pid = process.pid
         self.running: set[int] = set()  # the threads that are in a task
-        self.is_finishing = False  # its queued tasks have been promised a run
 
     def start(self, count: int, name: str) -> None:
         for index in range(count):
-            if threads_are_greenlets():  # a greenlet could not run beside a native call
-                ended = SimpleQueue()
-                self._idents.add(start_new_thread(partial(self._work, ended.put), ()))
-                self._joins.append(partial(_take_and_put_back, ended))
-            else:
-                # Daemons, or the interpreter would join them before the exit could stop them.
-                thread = threading.Thread(target=self._work, name=f"{name}-{index}", daemon=True)
-                thread.start()
-                self._idents.add(thread.ident)
-                self._joins.append(thread.join)
+            ident, join = start_dedicated(self._work, f"{name}-{index}")
+            self._idents.add(ident)
+            self._joins.append(join)
 
     def stop(self) -> None:
         # Even after Ctrl-C: a library that the pool needs may be unloaded next.
-        always(lambda: None, self._join)
+        whole(self._join)
 
     def _join(self) -> None:
         self._queue.put(None)
@@ -85,7 +70,10 @@ class _Workers(Dispatcher):
     def is_stuck(self) -> bool:
         return len(self.running) >= len(self._idents)
 
-    def _work(self, say_ended: Callable[[None], object] = bool) -> None:
+    def has_queue(self) -> bool:
+        return not self._queue.empty()
+
+    def _work(self) -> None:
         self._os_threads.append(os_threads.current())
         while self._pid == process.pid and (work := self._queue.get()) is not None:
             try:
@@ -94,11 +82,6 @@ class _Workers(Dispatcher):
                 log(f"work on thread {threading.current_thread().name!r} failed", error)
             del work
         self._queue.put(None)
-        say_ended(None)
-
-
-def _take_and_put_back(queue: Any) -> None:
-    queue.put(queue.get())
 
 
 class _Task(Future[R]):
@@ -106,7 +89,7 @@ class _Task(Future[R]):
 
     _lease: Lease[Any] | None = None
     _call: Callable[[], R] | None
-    _deliver: Callable[[Callable[[], object]], object] | None = None
+    _courier: Courier | None = None
 
     def _let_go(self) -> None:
         self._call = None
@@ -114,32 +97,16 @@ class _Task(Future[R]):
         if lease is not None:
             lease.release()
 
-    def _on_cancel(self, workers: _Workers) -> None:
-        if not (workers.is_finishing and process.exiting):
-            without_rights(self.cancel)  # it runs the user's callbacks
+    def _on_cancel(self) -> None:
+        without_rights(self.cancel)  # it runs the user's callbacks
 
-    def _settle_on_hub(self) -> None:
-        """A gevent hub knows nothing of our threads, and takes a wait for one as a deadlock."""
-        waiter = Waiter()
-        outcome: list[Callable[[], object]] = []
-
-        def wait() -> None:
-            while not (outcome or self.done()):
-                waiter.sleep(inf)
-            while outcome:
-                outcome.pop()()
-
-        self._deliver = lambda settle: (outcome.append(settle), waiter.wake())  # type: ignore[func-returns-value]
-        self.add_done_callback(lambda _: waiter.wake())
-        sys.modules["gevent"].spawn(wait)
-
-    def _run(self, pool: Node, workers: _Workers) -> None:
+    def _run(self, workers: _Workers) -> None:
         if not self.set_running_or_notify_cancel():
             return
         call, self._call = self._call, None
+        assert self._lease is not None and call is not None
         # The lease ends before the result is seen. The pin makes a close wait for the result too.
-        pin = gate.admit(pool, PIN)
-        assert self._lease is not None and call is not None and pin is not None
+        pin = pin_beside(self._lease)
         try:
             workers.running.add(get_ident())
             self._lease.__enter__()  # this thread is now the holder
@@ -149,22 +116,27 @@ class _Task(Future[R]):
                 settle = partial(self.set_exception, error)
             del call
             self._let_go()
-            settle() if self._deliver is None else self._deliver(settle)
+            if self._courier is None:
+                settle()
+            else:
+                self._courier.deliver(settle)
         finally:
             pin.release()
             workers.running.discard(get_ident())
             self = settle = None  # type: ignore[assignment]  # a traceback may hold this frame
 
 
-_let_go = methodcaller("_let_go")
+_let_go, _stop = methodcaller("_let_go"), methodcaller("stop")
 
 
-class _Elsewhere(Background):
+class _Elsewhere(Dispatcher):
     """Where the workers are joined: not on one of them, and not in the collector."""
 
     def __init__(self, workers: _Workers) -> None:
-        super().__init__(lambda: not (workers.is_here() or in_collector()))
         self._workers = workers
+
+    def is_here(self) -> bool:
+        return not (self._workers.is_here() or in_collector())
 
     def waits_for_this_thread(self) -> bool:
         return self._workers.is_here()
@@ -192,44 +164,40 @@ class ThreadPool(Handle[object], Executor):
         if workers < 1:
             raise ValueError(f"workers must be 1 or more, not {workers}")
         self._workers = threads = _Workers()
-        try:
+        elsewhere: Any = _Elsewhere(threads)
+
+        def start() -> None:
             threads.start(workers, name if isinstance(name, str) else "ThreadPool")
-            elsewhere: Any = _Elsewhere(threads)
-            super().__init__(
-                threads, _Workers.stop, name=name, owner=owner, needs=needs, destroy_on=elsewhere
+            Handle.__init__(
+                self, threads, _stop, name=name, owner=owner, needs=needs, destroy_on=elsewhere
             )
-        except BaseException:
-            threads.stop()
-            raise
+
+        or_else(start, threads.stop)
         if name is None:
-            self._node.label = type(self)
+            self._name_after_class()
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Queue a call, or raise ClosedError."""
         task: _Task[R] = _Task()
         task._call = partial(fn, *args, **kwargs)
+
+        def queue() -> None:
+            task._courier = courier = find_courier()
+            if courier is not None:  # a task that is cancelled has nothing to deliver
+                task.add_done_callback(lambda _: courier.deliver(bool))
+            task._lease = self.lease(on_cancel=task._on_cancel, handoff=True)
+            task.add_done_callback(_let_go)  # early: a later one may wait for the pool
+            self._workers.post(partial(task._run, self._workers))
+
+        def withdraw() -> None:  # or `shutdown()` would wait for a task that was never queued
+            if task.cancel():
+                task._let_go()
+
         # A signal handler's close cannot wait for a task that this thread has yet to queue, and a
         # close never waits on a thread that holds one of the leases.
         with self.lease():
-            try:
-                if threads_are_greenlets() and not self._workers.is_here():
-                    task._settle_on_hub()
-                on_cancel = partial(task._on_cancel, self._workers)
-                task._lease = self.lease(on_cancel=on_cancel, handoff=True)
-                task.add_done_callback(_let_go)  # early: a later one may wait for the pool
-                self._workers.post(partial(task._run, self._node, self._workers))
-                return task
-            except BaseException:  # Ctrl-C: `shutdown()` must not wait for a task never queued
-                if task.cancel():
-                    task._let_go()
-                raise
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """As on any handle. With `cancel=False`, not even the exit cancels the queued tasks."""
-        self._workers.is_finishing = not cancel
-        super().close(cancel=cancel, wait=wait, timeout=timeout)
+            or_else(queue, withdraw)
+        return task
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As on any Executor."""

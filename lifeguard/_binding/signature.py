@@ -18,7 +18,7 @@ from typing import (
     overload,
 )
 
-from .._gate import gate
+from .._core.handle import Handle
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -34,10 +34,10 @@ F = TypeVar("F")
 
 class _HasHandle(Protocol[T_co]):
     @property
-    def handle(self) -> gate.BaseHandle[T_co]: ...
+    def handle(self) -> Handle[T_co]: ...
 
 
-OrHandle: TypeAlias = "A | gate.BaseHandle[A] | _HasHandle[A]"
+OrHandle: TypeAlias = "A | Handle[A] | _HasHandle[A]"
 
 
 class Guarded(Protocol[T_co]):

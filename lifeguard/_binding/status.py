@@ -7,12 +7,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Generic, TypeVar
 
-from .._core.guarded import libraries_of
+from .._core.arguments import check_function
+from .._core.guards import libraries_of
 from .._core.handle import Handle, HandleLike, require_handle
-from .._core.link import while_pinned
-from .._core.options import StatusFunctions, wrong_type
+from .._core.link import as_cleanup
+from .._core.options import StatusFunctions
 from .._core.pointers import own_value, taking_whole
-from .._gate.terms import CLEANUP
 
 S = TypeVar("S")
 
@@ -29,8 +29,7 @@ class StatusKind(StatusFunctions, Generic[S]):
         self, create: Callable[[], S], destroy: Callable[[S], object], check: Callable[[S], object]
     ) -> None:
         for parameter, function in [("create", create), ("destroy", destroy), ("check", check)]:
-            if not callable(function):
-                raise wrong_type(parameter, "callable", function)
+            check_function(parameter, function, "callable")
         self._create = lambda: own_value(create())
         self._destroy = taking_whole(destroy)
         self._check = taking_whole(check)
@@ -56,7 +55,7 @@ class StatusKind(StatusFunctions, Generic[S]):
 
     def _call(self, function: Callable[[S], object], status: S) -> None:
         """Call a status function, even if its library's close began during the block."""
-        while_pinned([each._node for each in self._libraries], CLEANUP, partial(function, status))
+        as_cleanup(self._libraries, partial(function, status))
 
     @contextmanager
     def _leased(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ import weakref
 from .._core.collector import in_collector
 from .._core.process import process
 from .._platform import mappings, os_threads
-from .._platform.threads import spawn
+from .._platform.threads import threads
 
 # How long a close waits for threads that Python has finished with to be gone at OS level.
 _GRACE = 1.0
@@ -53,7 +53,7 @@ class Unloader:
 
     def _visit_ended(self, _ref: object = None) -> None:
         if self._wanted and process.exiting is None and self._pid == os.getpid():
-            spawn(lambda: self._finish(float("inf"), is_late=True))
+            threads.start(lambda: self._finish(float("inf"), is_late=True))
 
     def _finish(self, patience: float, *, is_late: bool = False) -> bool:
         """Unload, or leave that to the end of a live caller. False if out of patience."""

@@ -3,20 +3,20 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
+from .._core.arguments import wrong_type
 from .._core.handle import Handle, HasHandle
-from .._core.options import wrong_type
 from .._gate import Lease
-from .._serving.slot import Slot
 from .future import FutureJob
 from .job import Job
 from .running import Call
+from .target import Source
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-Leasable: TypeAlias = Handle[T] | HasHandle[T] | Lease[T] | Slot[Any]
+Leasable: TypeAlias = Handle[T] | HasHandle[T] | Lease[T] | Source
 
 
 def call(
@@ -57,11 +57,7 @@ def submit(
 
     The future's `cancel()` also stops a call that has begun, though it then returns False.
     """
-    job = FutureJob(target, function, timeout, cancel)
-    future = job.future
-    job.start(_checked(executor))
-    job.watch_from_hub()
-    return future
+    return FutureJob(target, function, timeout, cancel).submit(_checked(executor))
 
 
 async def acall(

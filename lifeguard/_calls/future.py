@@ -2,23 +2,14 @@
 
 from __future__ import annotations
 
-import sys
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextvars import Context
-from math import inf
 from typing import Any
 
-from .._platform.stdlib import get_ident, threads_are_greenlets
-from .._platform.waiter import Waiter
-from .job import Job
+from .._platform.interrupts import or_else
+from .hub import Courier, find_courier
+from .job import Job, queues
 from .running import Function
-from .workers import workers
-
-
-def _on_main_hub() -> bool:
-    """Whether gevent has patched threading, and this is the thread whose hub is sure to run."""
-    hub = sys.modules.get("gevent.hub") if threads_are_greenlets() else None
-    return hub is not None and get_ident() == hub.MAIN_THREAD_IDENT
 
 
 class CallFuture(Future[Any]):
@@ -29,63 +20,54 @@ class CallFuture(Future[Any]):
         try:
             return super().cancel()
         finally:
-            if (job := self._job) is not None:
+            job = self._job
+            if job is not None:
                 job.cancel()
 
 
 class FutureJob(Job):
-    __slots__ = ("_asked", "_on_hub", "future")
+    __slots__ = ("_asked", "_courier", "_future")
 
     def __init__(
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None
     ) -> None:
         Job.__init__(self, target, function, timeout, cancel)
-        self.future = CallFuture()
-        self.future._job = self
+        self._future = CallFuture()
+        self._future._job = self
         self._asked = False  # whether the future has been told that the job left the queue
-        self._on_hub = _on_main_hub()
+        self._courier: Courier | None = None
 
-    def watch_from_hub(self) -> None:
-        """Under gevent, settle the future from a greenlet.
-
-        Its locks are then gevent's, and a hub that waits on one with nothing else to do takes that
-        for a deadlock. It knows nothing of our threads.
-        """
-        if self._on_hub:
-            sys.modules["gevent"].spawn(self._settle_when_done)
-
-    def _settle_when_done(self) -> None:
-        waiter = Waiter()
-        self._wake = waiter.wake
-        while not self._done:
-            waiter.sleep(inf)
-        self._settle()
+    def submit(self, executor: Executor | None) -> Future[Any]:
+        future = self._future
+        self._courier = courier = find_courier()
+        if courier is None:
+            self.start(executor)
+        else:
+            or_else(lambda: self.start(executor), lambda: courier.deliver(bool))
+        return future
 
     def _is_wanted(self) -> bool:
         self._asked = True
-        return self.future.set_running_or_notify_cancel()
+        return self._future.set_running_or_notify_cancel()
 
     def _deliver(self) -> None:
-        if self._on_hub:
-            self._wake()
-        else:
+        if self._courier is None:
             self._settle()
+        else:
+            self._courier.deliver(self._settle)
 
     def _deliver_dropped(self) -> None:
         """A callback may close the resource, and so wait for the other jobs that are stopping."""
-        if self._on_hub:
-            return self._deliver()
-        try:
-            return workers.start_in_turn((self._resource, "callbacks"), self._settle)
-        except RuntimeError:  # no thread can be started
-            pass
-        Context().run(self._settle)
+        if self._courier is not None:
+            self._courier.deliver(self._settle)
+        elif not queues.start((self._resource, "callbacks"), self._settle):
+            Context().run(self._settle)
 
     def _settle(self) -> None:
-        future, result, error = self.future, self._result, self._raised
+        future, result, error = self._future, self._result, self._raised
         if not self._asked:
             self._is_wanted()
-        del self.future
+        del self._future
         future._job = self._result = self._raised = None
         if future.cancelled():
             return

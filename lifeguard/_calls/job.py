@@ -3,28 +3,47 @@
 A job takes its lease when it is queued and releases it only after the function has returned,
 whatever becomes of those who wait for it. A job that is stopped in the queue is finished at once by
 a thread outside that queue, so neither a close nor a deadline waits behind other work.
+
+Its thread, a stop and a failed start may all come to finish it. Each tries to pop the one item of a
+list, and only the one that gets it goes on.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Awaitable, Callable, Hashable
+import os
+from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
 from contextvars import Context, copy_context
 from functools import partial
+from math import inf
 from typing import Any, NoReturn
 
+from .._core.context import current_request
+from .._core.deadlock import Blockers
+from .._core.leases import has_lock, holder_of, resource_of
+from .._core.node import release_all
+from .._core.wait import Wait
 from .._errors import CallCancelledError
 from .._gate import Lease
-from .._gate.holder import current_task, trio_token
-from .._gate.request import current_request
-from .._platform.waiter import AsyncWaiter, Waiter
+from .._platform.interrupts import always, or_else
+from .._platform.lanes import Lane, Lanes
+from .._platform.stdlib import in_forked_child
+from .._platform.threads import threads
+from .._platform.timer import timer
 from .running import Call, Function
-from .target import hand_off, hold, resource_of
-from .workers import workers
+from .target import hand_off, hold
+
+PER_RESOURCE = min(32, (os.cpu_count() or 1) + 4)  # threads
+_ALL_RESOURCES = 512
 
 _POLL = 0.1  # not every platform interrupts a wait for Ctrl-C
 _STOP_GRACE = 1.0  # how long Ctrl-C waits for the function to return
+
+# Each resource has a queue of its own, so a busy one holds up no other.
+_trunk = Lane(_ALL_RESOURCES, threads.start)
+queues = Lanes(PER_RESOURCE, _trunk.start)
+in_forked_child(_trunk.reset)
+in_forked_child(queues.by_key.clear)
 
 
 class Job(Call):
@@ -42,7 +61,6 @@ class Job(Call):
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None
     ) -> None:
         Call.__init__(self, target, function, timeout, cancel)
-        # Popping this is the claim to finish the job; only one thread can succeed.
         self._unclaimed = [None]
         self._context: Context | None = None  # set once the job has its lease
         self._resource: Hashable = None
@@ -53,69 +71,56 @@ class Job(Call):
 
     def start(self, executor: Executor | None, urgent: bool = False) -> None:
         """Queue the job. If this raises, it leaves no lease behind."""
-        target, context, held = self._target, copy_context(), None
-        try:
-            if (request := current_request.get()) is not None:
-                request._raise_if_stopped()
-            # A signal handler's close cannot wait for a job that this thread has yet to queue.
-            # A close never waits on a thread that holds one of the leases.
-            held = hold(target)
-            context.run(self.__enter__)
-            self._lease = Context().run(hand_off, target, self._on_cancel)
-            self._resource = resource_of(self._lease)
-            self._context = context
-            if self._reason() is not None:
-                self.cancel()
-            elif executor is not None:
-                Context().run(executor.submit, self._run).add_done_callback(self._left_executor)
-            elif urgent:
-                workers.start_now(self._run)
-            elif isinstance(target, Lease) and target._lock is not None:
-                # It keeps that lease's place in a Limit, which the resource's threads may all want.
-                workers.start_in_turn((self._resource, "branches"), self._run)
-            else:
-                workers.start_in_turn(self._resource, self._run)
-        except BaseException:
-            self._withdraw()
-            raise
-        finally:
-            if held is not None:
-                held.release()
+        held: list[Lease[Any]] = []
+        queue = partial(self._queue, executor, urgent, held)
+        always(partial(or_else, queue, self._withdraw), partial(release_all, held))
+
+    def _queue(self, executor: Executor | None, urgent: bool, held: list[Lease[Any]]) -> None:
+        target, context, request = self._target, copy_context(), current_request.get()
+        if request is not None:
+            request.check()
+        # A signal handler's close cannot wait for a job that this thread has yet to queue, and a
+        # close never waits on a thread that holds one of the leases.
+        held.append(hold(target))
+        context.run(self.__enter__)
+        self._lease = Context().run(hand_off, target, self._on_cancel)
+        self._resource = resource_of(self._lease)
+        self._context = context
+        if self._reason() is not None:
+            self.cancel()
+        elif executor is not None:
+            Context().run(executor.submit, self._run).add_done_callback(self._left_executor)
+        elif not self._find_thread(target, urgent):
+            raise RuntimeError("can't start new thread")
+
+    def _find_thread(self, target: Any, urgent: bool) -> bool:
+        if urgent:
+            return threads.start(self._run)
+        if isinstance(target, Lease) and has_lock(target):
+            # It keeps that lease's place in a Limit, which the resource's threads may all want.
+            return queues.start((self._resource, "branches"), self._run)
+        return queues.start(self._resource, self._run)
 
     def wait(self, executor: Executor | None) -> Any:
         """Start the job and wait for its result. An exception in the wait stops it."""
-        waiter = Waiter()
-        self._wake = waiter.wake
-        started = False
-        try:
-            self.start(executor, urgent=True)
-            started = True
-            while not self._done:
-                waiter.sleep(_POLL)
-        except BaseException:
-            self.cancel()
-            if started and not self._done:
-                waiter.sleep(_STOP_GRACE)
-            self._abandon()
-            raise
+        or_else(_Outcome(self, executor).block, self._stop_and_linger)
         return self._take_outcome()
 
     async def await_(self, executor: Executor | None) -> Any:
         """The same for a task. Cancelling it stops the job, and does not wait for that."""
-        waiter = AsyncWaiter()
-        self._wake = waiter.wake
-        if (checkpoint := _checkpoint()) is not None:
-            await checkpoint()
         try:
-            self.start(executor)
-            await waiter.sleep()
-            while not self._done:
-                await waiter.sleep()
+            await _Outcome(self, executor).suspend()
         except BaseException:
             self.cancel()
             self._abandon()
             raise
         return self._take_outcome()
+
+    def _stop_and_linger(self) -> None:
+        self.cancel()
+        if self._context is not None:
+            _Ending(self, _STOP_GRACE).block()
+        self._abandon()
 
     def _take_outcome(self) -> Any:
         """Return the result or raise the error, and keep neither: a context may outlive both."""
@@ -129,9 +134,11 @@ class Job(Call):
             del error  # it refers to this frame
 
     def cancel(self) -> None:
-        Call.cancel(self)
+        always(partial(Call.cancel, self), self._drop_soon)
+
+    def _drop_soon(self) -> None:
         if self._context is not None and self._unclaimed:
-            workers.start_stop(self._drop)
+            timer.at_once(self._drop)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a call cannot be sent to another process; use an executor of threads")
@@ -162,7 +169,7 @@ class Job(Call):
         """The executor may have dropped the task, or been unable to call it."""
         if self._unclaimed:
             error = None if task.cancelled() else task.exception()
-            workers.start_stop(partial(self._drop, error))
+            timer.at_once(partial(self._drop, error))
 
     def _run(self) -> None:
         if not self._claim():
@@ -208,8 +215,40 @@ class Job(Call):
         self._wake()
 
 
-def _checkpoint() -> Callable[[], Awaitable[None]] | None:
-    """Under Trio and anyio, what raises in a scope that is cancelled already. Imports neither."""
-    in_trio = trio_token() is not None and type(current_task()).__module__.startswith("trio")
-    lowlevel = sys.modules.get("trio.lowlevel" if in_trio else "anyio.lowlevel")
-    return getattr(lowlevel, "checkpoint_if_cancelled", None)
+class _Ending(Wait):
+    """A wait for a job to be done. It just ends at its timeout."""
+
+    may_fail = False  # whatever the job is waiting for fails instead, and says why
+
+    def __init__(self, job: Job, timeout: float = inf) -> None:
+        super().__init__(timeout)
+        self._job = job
+
+    def begin(self) -> None:
+        self._job._wake = self.wake
+
+    def is_over(self) -> bool:
+        return self._job._done
+
+    def blockers(self) -> Blockers | None:
+        lease = self._job._lease
+        runner = None if lease is None else holder_of(lease)
+        return None if runner is None else Blockers([(1, [runner])])
+
+    def timeout_error(self) -> None:
+        return None
+
+    def pause(self) -> float:
+        return inf if self.is_async else _POLL
+
+
+class _Outcome(_Ending):
+    """The same, beginning with the job's start."""
+
+    def __init__(self, job: Job, executor: Executor | None) -> None:
+        super().__init__(job)
+        self._executor = executor
+
+    def begin(self) -> None:
+        self._job._wake = self.wake
+        self._job.start(self._executor, urgent=not self.is_async)

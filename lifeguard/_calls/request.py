@@ -20,14 +20,16 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from weakref import ref
 
-from .._core.context import set_variable
-from .._core.options import seconds as checked_seconds
-from .._core.process import in_forked_child
+from .._core.arguments import seconds as checked_seconds
+from .._core.context import current_request, set_variable
 from .._errors import CallCancelledError, DeadlineError
-from .._gate.request import current_request
-from .timer import timer
+from .._platform.interrupts import work_off
+from .._platform.stdlib import in_forked_child
+from .._platform.timer import timer
 
 Reason = type[CallCancelledError]
+
+_PLAIN, _HUGE = (int, float), 1e300  # a timeout of such a type, and below that, needs no check
 
 
 class _Exit:
@@ -66,10 +68,8 @@ class Deadline:
     _exit_ref: ref[Any] | None
 
     def __init__(self, seconds: float | None) -> None:
-        if seconds is not None and not (
-            (type(seconds) is float and seconds >= 0.0) or (type(seconds) is int and seconds >= 0)
-        ):
-            seconds = self._checked(seconds)
+        if seconds is not None and not (type(seconds) in _PLAIN and 0 <= seconds < _HUGE):
+            seconds = checked_seconds(seconds, "a timeout")
         self._seconds = seconds
         self._due = inf
         self._entered = False
@@ -87,7 +87,9 @@ class Deadline:
             self._nest_in(parent)
         if self._seconds is not None:
             self._due = due = monotonic() + self._seconds
-            timer.watch(self, due)
+            if not timer.watch(self, due):
+                timer.forget(self)
+                raise RuntimeError("can't start new thread, so no deadline can be kept")
         set_variable(current_request, self)
         return self
 
@@ -120,9 +122,8 @@ class Deadline:
             return
         for wake in self._waiters.copy():
             wake()
-        for covered in self._covered.copy():
-            if (lease_or_child := covered()) is not None:
-                lease_or_child.cancel()
+        if self._covered:
+            work_off(list(self._covered.copy()), _cancel_covered)
         timer.forget(self)
 
     @property
@@ -153,9 +154,6 @@ class Deadline:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Deadline cannot be copied or pickled; pass on its `remaining`")
-
-    def _checked(self, seconds: float) -> float:
-        return checked_seconds(seconds, "a timeout")
 
     def _on_time(self) -> None:
         self.cancel()
@@ -194,8 +192,6 @@ class Deadline:
 
     # What the core asks of a `Request`.
 
-    _raise_if_stopped = check
-
     def _cover(self, lease: Any) -> None:
         """Those around this one cover the lease too, as it may outlive this one."""
         each: Deadline | None = self
@@ -224,6 +220,12 @@ def deadline(seconds: float | None) -> Deadline:
 def stop_error(reason: Reason, subject: str, detail: str = "") -> CallCancelledError:
     what = "passed its deadline" if reason is DeadlineError else "was cancelled"
     return reason(f"{subject} {what}{detail}")
+
+
+def _cancel_covered(covered: ref[Any]) -> None:
+    lease_or_child = covered()
+    if lease_or_child is not None:
+        lease_or_child.cancel()
 
 
 def _lineage(innermost: Any) -> list[Deadline]:

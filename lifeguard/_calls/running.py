@@ -3,10 +3,10 @@
 A call is a deadline of its own, current while the function runs. So its timeout, its future and a
 close all reach whatever the function calls in turn.
 
-Most calls are never stopped, so the `Repeater` of `cancel` is made only by the stop:
+Most calls are never stopped, so the `Stopper` of `cancel` is made only by the stop:
 
-    the caller      clear `_running`, then end the repeater if there is one
-    the canceller   make the repeater, then start it only if `_running`
+    the caller      clear `_running`, then end the stopper if there is one
+    the canceller   make the stopper, then start it only if `_running`
 
 Whichever way those interleave, no attempt outlasts the call.
 """
@@ -17,13 +17,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._core.options import RUNS_LATER, wrong_type
+from .._core.arguments import RUNS_LATER, runs_later, wrong_type
+from .._core.cancel import as_hook
+from .._core.context import current_request
+from .._core.leases import can_be_cancelled
 from .._errors import CallCancelledError
 from .._gate import Lease
-from .._gate.request import current_request
-from .._gate.terms import CALL
-from .repeater import Repeater, as_hook
+from .._platform.interrupts import always
 from .request import Deadline, Reason, stop_error
+from .stopper import Stopper
 from .target import KINDS, handle_of, name_of
 
 Function = Callable[[Any], Any]
@@ -35,8 +37,8 @@ class Call(Deadline):
         "_function",
         "_is_on_wrapper",
         "_lease",
-        "_repeater",
         "_running",
+        "_stopper",
         "_target",
         "_value",
     )
@@ -51,7 +53,7 @@ class Call(Deadline):
         self._cancel = None if cancel is None else _plain("cancel", cancel)
         Deadline.__init__(self, timeout)
         self._lease: Lease[Any] | None = None
-        self._repeater: Repeater | None = None
+        self._stopper: Stopper | None = None
         self._running = False
 
     def run_here(self) -> Any:
@@ -74,21 +76,21 @@ class Call(Deadline):
     def _let_go(self) -> None:
         """A context that the function copied may keep this call alive."""
         self._target = self._function = self._cancel = None
-        self._lease = self._value = self._repeater = None
+        self._lease = self._value = self._stopper = None
 
     def cancel(self) -> None:
-        Deadline.cancel(self)
-        if self._outcome[0] is not None and (lease := self._lease) is not None:
-            lease.cancel()
+        """A hook that raises, on a call inside this one, does not keep this one from stopping."""
+        always(partial(Deadline.cancel, self), self._cancel_lease)
 
-    def _checked(self, seconds: float) -> float:
-        """A session's `timeout=` takes any int, and so a bool."""
-        return float(seconds) if isinstance(seconds, bool) else Deadline._checked(self, seconds)
+    def _cancel_lease(self) -> None:
+        lease = self._lease
+        if lease is not None and self._outcome and self._outcome[0] is not None:
+            lease.cancel()
 
     def _on_time(self) -> None:
         self.cancel()
         # A destructor's lease on what is closed cannot be cancelled, yet its timeout must hold.
-        if (lease := self._lease) is not None and lease._role != CALL:
+        if (lease := self._lease) is not None and not can_be_cancelled(lease):
             as_hook(lease, self._on_cancel)
 
     def _cover(self, lease: Any) -> None:
@@ -111,16 +113,16 @@ class Call(Deadline):
                 result = self._function(value)
             finally:
                 self._running = False
-                if (repeater := self._repeater) is not None:
-                    repeater.end()
+                if (stopper := self._stopper) is not None:
+                    stopper.end()
         except Exception as error:
             if lease.cancelled:  # another call's hook may have interrupted the whole resource
                 self.cancel()
             if (reason := self._reason()) is not None and self._explains(error):
                 raise self._error(reason) from error
             raise
-        if repeater is not None and repeater.failure is not None:
-            raise self._error(self._reason() or CallCancelledError) from repeater.failure
+        if stopper is not None and stopper.failure is not None:
+            raise self._error(self._reason() or CallCancelledError) from stopper.failure
         self._end()
         return result
 
@@ -140,7 +142,7 @@ class Call(Deadline):
         return False
 
     def _error(self, reason: Reason) -> CallCancelledError:
-        failure = self._repeater and self._repeater.failure
+        failure = self._stopper and self._stopper.failure
         detail = "" if failure is None else f", and its cancel function raised {failure!r}"
         return stop_error(reason, self._describe(), detail)
 
@@ -153,19 +155,16 @@ class Call(Deadline):
         self.cancel()
         # If the function has yet to begin, it will see the stop, and not begin.
         if self._running and (cancel := self._cancel) is not None and (lease := self._lease):
-            self._repeater = repeater = Repeater(partial(cancel, self._value), lease)
+            self._stopper = stopper = Stopper(partial(cancel, self._value), lease)
             if self._running:
-                repeater.attempt()
+                stopper.start()
 
 
 def _plain(parameter: str, function: Function) -> Function:
     if not callable(function):
         raise wrong_type(parameter, "callable", function)
-    code = getattr(function, "__code__", None)
-    if code is None:
-        if isinstance(function, partial):
-            _plain(parameter, function.func)
-    elif code.co_flags & RUNS_LATER:
+    code = getattr(function, "__code__", None)  # the usual case, without a call
+    if runs_later(function) if code is None else code.co_flags & RUNS_LATER:
         raise TypeError(
             f"{parameter} cannot be a generator or async function: its body would run after the "
             "lease has ended"

@@ -1,24 +1,42 @@
 """What a call is made on: a handle, a Slot, or a lease that the caller already holds."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from .._core import leases
+from .._core.arguments import wrong_type
 from .._core.handle import Handle
 from .._core.node import find_handle
-from .._core.options import wrong_type
 from .._gate import Lease
-from .._serving.slot import Slot
 
-Target: TypeAlias = Handle[Any] | Slot[Any] | Lease[Any]
 
-KINDS = (Handle, Slot, Lease)
+class Source:
+    """Gives leases on whichever handle is current. A Slot is one."""
+
+    def lease(
+        self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
+    ) -> Lease[Any]:
+        raise NotImplementedError
+
+    def _hold(self) -> Lease[Any]:
+        """A lease that does not take the lock."""
+        raise NotImplementedError
+
+    def _current_name(self) -> str:
+        raise NotImplementedError
+
+
+Target: TypeAlias = Handle[Any] | Source | Lease[Any]
+
+KINDS = (Handle, Source, Lease)
 
 
 def handle_of(target: object) -> Handle[Any]:
-    if (handle := find_handle(target)) is None:
+    handle: Handle[Any] | None = find_handle(target)
+    if handle is None:
         expected = "a handle, an object with one as .handle, a Slot or a Lease"
         raise wrong_type("target", expected, target)
-    return handle  # type: ignore[no-any-return]
+    return handle
 
 
 def hand_off(target: Target, on_cancel: Callable[[], object]) -> Lease[Any]:
@@ -31,12 +49,7 @@ def hold(target: Target) -> Lease[Any]:
     return target.branch() if isinstance(target, Lease) else target._hold()
 
 
-def resource_of(lease: Lease[Any]) -> Hashable:
-    """What is the same for every lease on a resource and on its shares."""
-    serial: int = lease._node.resource.serial
-    return serial
-
-
 def name_of(target: Target) -> str:
-    name: str = (target._latest().handle if isinstance(target, Slot) else target)._node.name
-    return name
+    if isinstance(target, Lease):
+        return leases.name_of(target)
+    return target._current_name() if isinstance(target, Source) else target.name

@@ -1,144 +1,165 @@
 """Close, shutdown and lease for asyncio, Trio and anyio.
 
-A close runs on a thread of its own. The loop's default executor will not do: it may be full of the
-very calls that the close has to cancel, and the interpreter joins its threads before the exit
-shutdown can run.
+An async close marks its nodes on the loop, and has a thread from the cache do the ordinary close,
+since that runs hooks and destructors. The loop's default executor will not do: it may be full of
+the very calls that the close has to cancel, and the interpreter joins its threads before the exit.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from .._errors import DestroyError
+from .._errors import BusyError, DestroyError
 from .._gate import gate
-from .._gate.terms import CALL, Wake
-from .._platform.threads import spawn
-from .._platform.waiter import AsyncWaiter
-from .cancel import Canceller
-from .close import close
-from .lock import await_in_line
+from .._gate.holder import Holder
+from .._gate.terms import CALL, GRACEFUL, OWNED, Wake
+from .._platform.threads import threads
+from .._platform.waiter import AsyncWaiter, checkpoint
+from .arguments import check_function, seconds
+from .cancel import cancel_closed
+from .close import Idle, announce, run_close
+from .deadlock import Blockers
+from .holders import IsMine, is_in_the_way, this_task
+from .lock import InLine
 from .log import log
-from .node import Node, owned
-from .options import check_function, seconds
+from .node import Node, owned, release_all
 from .policy import admitted
 from .shutdown import ShutdownReport, everything, shut_down
-from .sweep import mark
-from .waiting import IsMine, is_leased_by, is_locked_by, this_task
+from .wait import Wait
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_POLL = 0.005  # seconds, when no thread can be started
+
+async def aclose(find_roots: Callable[[], list[Node]], cancel: bool, timeout: float) -> None:
+    is_mine, reach = _this_task(), OWNED if cancel else GRACEFUL
+    roots = find_roots()
+    announce(roots, cancel)
+    nodes = list(owned(roots))
+    gate.mark(roots, reach)
+    # A task that has one of the leases does not wait, and its release finishes the job there.
+    wait = not any(is_in_the_way(is_mine, node) for node in nodes if node.busy or node.lock)
+    finish = partial(run_close, roots, reach, cancel, wait)
+    await _aside(finish, timeout, nodes if wait else [], cancel)
 
 
-async def aclose(roots: list[Node], cancel: bool, timeout: float, retire: bool) -> None:
-    """Mark here, then do everything that runs a user's code on another thread."""
-    is_mine, waiter = this_task(), AsyncWaiter()
-    nodes = mark(roots, with_owned=not retire)
-    nodes = list(owned(roots)) if retire else nodes
-    wait = not any(_is_held_by(is_mine, node) for node in nodes)
-
-    def finish(timeout: float) -> None:
-        close(roots, cancel, wait, timeout, retire, off_loop=wait)
-
-    await _run_aside(waiter, finish, timeout, nodes if wait else [], cancel)
-
-
-def ashutdown(*, timeout: float | None = 5.0) -> Coroutine[Any, Any, ShutdownReport]:
+async def ashutdown(*, timeout: float | None = 5.0) -> ShutdownReport:
     """Like `shutdown`, without blocking the event loop."""
-    return _ashutdown(seconds(timeout))
+    limit, is_mine, roots = seconds(timeout), _this_task(), everything()
+    gate.mark(roots, OWNED)
+    own = set(owned(node for node in roots if is_in_the_way(is_mine, node)))
+    nodes = [node for node in roots if node not in own]
+    return await _aside(partial(shut_down, roots, is_mine=is_mine), limit, nodes, True)
 
 
-async def _ashutdown(timeout: float) -> ShutdownReport:
-    is_mine, waiter, roots = this_task(), AsyncWaiter(), everything()
-    nodes = [node for node in mark(roots) if not _is_held_by(is_mine, node)]
-    return await _run_aside(
-        waiter, partial(shut_down, roots, is_mine=is_mine, off_loop=True), timeout, nodes, True
-    )
+def _this_task() -> IsMine:
+    AsyncWaiter()  # it raises outside a loop, before anything has been closed
+    return this_task()
 
 
-def _is_held_by(is_mine: IsMine, node: Node) -> bool:
-    return (node.busy and is_leased_by(is_mine, [node])) or is_locked_by(is_mine, node.lock)
-
-
-async def _run_aside(
-    waiter: AsyncWaiter,
-    finish: Callable[[float], T],
-    timeout: float,
-    nodes: list[Node],
-    cancel: bool,
+async def _aside(
+    finish: Callable[[float], T], timeout: float, nodes: list[Node], cancel: bool
 ) -> T:
-    """Call `finish(timeout)` on a new thread. It runs to its end even if the task is cancelled."""
-    outcome: list[tuple[Any, BaseException | None]] = []
-    listening = True
+    """Call `finish(timeout)` on another thread. It goes on even if the task is cancelled."""
+    for node in nodes:
+        node.off_loop = True  # for whichever release or drop is left to destroy it
+    work = _Aside(partial(finish, timeout))
+    if threads.start(work.run, work.report):
+        return await work.result()
 
-    def log_unheard() -> None:
-        # The task stops listening and then calls this; the thread stores the outcome and then
-        # looks. So at least one of them gets here with an outcome, and only one can pop it.
-        try:
-            result, error = outcome.pop()
-        except IndexError:
-            return
-        for failure in getattr(error if isinstance(error, DestroyError) else result, "errors", ()):
-            log("a destructor failed after its caller had stopped waiting", failure)
-
-    def work() -> None:
-        try:
-            outcome.append((finish(timeout), None))
-        except BaseException as error:
-            outcome.append((None, error))
-        waiter.wake() if listening else log_unheard()
-
-    if not spawn(work):
-        return await _run_here(waiter, finish, timeout, nodes, cancel)
+    # With no thread to be had, hooks and destructors have to run on the loop. The wait does not.
     try:
-        while not outcome:
-            await waiter.sleep()
+        if cancel:
+            cancel_closed([node for node in nodes if node.busy])
+        await Idle("an async close", nodes, _is_in_use, timeout).suspend()
     except BaseException:
-        listening = False
-        log_unheard()
-        raise
-    result: T
-    result, error = outcome.pop()
-    if error is not None:
-        raise error
-    return result
-
-
-async def _run_here(
-    waiter: AsyncWaiter,
-    finish: Callable[[float], T],
-    timeout: float,
-    nodes: list[Node],
-    cancel: bool,
-) -> T:
-    """With no thread to be had, the destructors have to run on the loop, but the wait does not."""
-    deadline = monotonic() + timeout
-    canceller = Canceller([node for node in nodes if cancel and node.busy])
-    try:
-        while monotonic() < deadline and any(
-            node.busy or (node.lock is not None and node.lock._holders()) for node in nodes
-        ):
-            await waiter.sleep(min(_POLL, canceller.repeat()))
-    except BaseException:
-        close(nodes, False, False, inf)
+        with suppress(BusyError):
+            finish(0.0)
         raise
     return finish(0.0)
 
 
-async def take_lease(handle: Any, on_cancel: Wake | None, deadline: float) -> Any:
-    node = handle._node
-    lease = gate.admit(node, CALL, node.lock, handle, on_cancel, False, True)
-    if lease is None:
-        raise node.refusal()
+def _is_in_use(node: Node) -> bool:
+    _, leases, places = gate.obstacle(node)
+    return bool(leases or places)
+
+
+class _Aside(Wait, Generic[T]):
+    """A task's wait for work on another thread. The task may be cancelled just as that ends:
+
+        task     stops listening, then looks for an outcome
+        thread   stores the outcome, then looks whether the task is listening
+
+    So at least one of them finds an outcome that nobody will hear, and only one can pop it.
+    """
+
+    may_fail = False
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        self._work = work
+        self._worker: list[Holder] = []
+        self._outcome: list[tuple[Any, BaseException | None]] = []
+        self._is_reported = False
+        self._is_listening = True
+
+    def run(self) -> None:
+        self._worker.append(gate.current_holder())
+        try:
+            self._outcome.append((self._work(), None))
+        except BaseException as error:
+            self._outcome.append((None, error))
+        self._worker.clear()
+        if not self._is_listening:
+            self._log_unheard()
+
+    def report(self) -> None:
+        self._is_reported = True
+        self.wake()
+
+    async def result(self) -> T:
+        try:
+            await self.suspend()
+            result: T
+            result, error = self._outcome.pop()
+        finally:
+            self._is_listening = False
+            self._log_unheard()
+        if error is not None:
+            raise error
+        return result
+
+    def is_over(self) -> bool:
+        return self._is_reported
+
+    def blockers(self) -> Blockers:
+        return Blockers([(1, self._worker[:])])
+
+    def _log_unheard(self) -> None:
+        try:
+            result, error = self._outcome.pop()
+        except IndexError:
+            return
+        report = error if isinstance(error, DestroyError) else result
+        for failure in getattr(report, "errors", ()):
+            log("a destructor failed after its caller had stopped waiting", failure)
+
+
+async def take_lease(handle: Any, on_cancel: Wake | None, due: float = inf) -> Any:
+    node, leases = handle._node, []
+    await checkpoint()
     try:
-        if lease._in_line:
-            await await_in_line(lease, deadline)
-        return admitted(lease, on_cancel)
+        leases.append(gate.admit(node, CALL, node.lock, handle, on_cancel, False, True))
+        if leases[0] is None:
+            raise node.refusal()
+        if leases[0]._in_line:
+            await InLine(leases[0], due - monotonic()).suspend()
+        return admitted(leases[0], on_cancel)
     except BaseException:
-        lease.release()
+        release_all(leases)
         raise
 
 
@@ -153,6 +174,7 @@ class AsyncLease(Generic[T_co]):
         on_cancel: Wake | None,
         timeout: float | None,
     ) -> None:
+        """`take(on_cancel, due)` gives the lease, and is a checkpoint."""
         if on_cancel is not None:
             check_function("on_cancel", on_cancel)
         self._take, self._on_cancel, self._timeout = take, on_cancel, seconds(timeout)
@@ -163,12 +185,9 @@ class AsyncLease(Generic[T_co]):
             raise RuntimeError("this alease() has been entered; call alease() again for each block")
         self._lease = False
         self._lease = await self._take(self._on_cancel, monotonic() + self._timeout)
-        try:
-            value: T_co = self._lease.value
-            return value
-        except BaseException:
-            self._lease.release()
-            raise
+        value: T_co = self._lease.__enter__()
+        return value
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        self._lease.__exit__(kind, error, traceback)
+        lease, self._lease = self._lease, False
+        lease.__exit__(kind, error, traceback)

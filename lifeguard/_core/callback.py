@@ -21,9 +21,9 @@ from .._gate import gate
 from .._gate.terms import DESTROYING
 from .._platform.stdlib import CtypesFunction, keep_forever
 from . import cffi_objects
+from .arguments import runs_later, wrong_type
 from .log import log
 from .node import is_cut_off
-from .options import runs_later, wrong_type
 
 _RETIRED = 4096
 

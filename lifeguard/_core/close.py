@@ -1,129 +1,239 @@
-"""Close: mark, cancel, drain, destroy.
+"""The one close: mark, cancel, drain, destroy. `aclose`, a drop and a shutdown all come here.
 
 1. **Mark** the handle and all it owns as closed. From here on the set of calls can only shrink.
 2. **Cancel** those calls (`cancel.py`).
 3. **Drain** and **destroy** (`sweep.py`), on this thread if it can wait. If it cannot, or stops
    waiting for any reason, the sweep is parked, and the last lease out finishes it.
+
+A close that cancels nothing is *graceful*. What that means is kept in the nodes, so it is the same
+whether the close began at a node or at one of its owners:
+
+- A node that `retires`, such as a Slot's version or a cache's entry, keeps what it owns open until
+  its own calls have ended. They are requests that are still using those parts.
+- A node that is `promised` has been told that its calls may finish, and the exit lets them.
 """
 
+from __future__ import annotations
+
 import sys
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
 
 from .._errors import BusyError, DestroyError
 from .._gate import gate
-from .._gate.terms import ABANDONED, Reentered
-from .._platform.waiter import Waiter
-from .cancel import Canceller
+from .._gate.terms import ABANDONED, DESTROYING, GRACEFUL, OWNED, Reentered
+from .._platform.timer import timer
+from .cancel import cancel_closed
 from .collector import in_collector
+from .deadlock import Blockers
 from .failures import Failure, awaited, is_interrupted, raise_failures, settle_failures
+from .holders import IsMine, bound, describe, is_in_the_way, stands_still
 from .log import log
 from .node import Node, owned
 from .process import process
-from .sweep import Sweep, is_busy, mark
-from .waiting import Wait, describe, is_leased_by, stands_still
+from .sweep import Obstacle, Sweep, is_busy
+from .wait import STALL, Wait
+
+_LOOK = 0.5  # seconds between a watchdog's looks
 
 
-def close(
-    roots: list[Node],
-    cancel: bool,
-    wait: bool,
-    timeout: float,
-    retire: bool = False,
-    off_loop: bool = False,
-) -> None:
-    """With `retire`, what the roots own stays open until their own leases have ended.
+def close(roots: list[Node], cancel: bool, wait: bool, timeout: float) -> None:
+    """A close that a user has asked for."""
+    if process.observer is not None or not cancel:
+        announce(roots, cancel)
+    run_close(roots, OWNED if cancel else GRACEFUL, cancel, wait, timeout)
 
-    With `off_loop`, what is left when the wait ends is not destroyed on an event loop's thread.
-    """
-    sweep = queue = None
+
+def retire(roots: list[Node]) -> None:
+    """A graceful close of our own. It does not wait, and promises nothing."""
+    announce(roots, cancel=True)
+    run_close(roots, GRACEFUL, False, False, inf)
+
+
+def announce(roots: list[Node], cancel: bool) -> None:
+    """Before a user's close marks the nodes, tell an audit, and make a graceful one's promise."""
+    nodes = list(owned(roots))
+    if process.observer is not None:
+        process.observer.closing([node for node in nodes if not node.closed])
+    if not cancel:
+        for node in nodes:
+            node.promised = True
+
+
+def run_close(roots: list[Node], reach: int, cancel: bool, wait: bool, timeout: float) -> None:
+    queue: list[Node] = []
+    freed: list[Node] = []
     failures: list[Failure] = []
+    sweep = None
     try:
-        queue = (nodes := mark(roots, not retire))[:]
+        queue = gate.mark(roots, reach)
         # Mostly nothing is in the way, and the gate does it all. A timeout needs a watchdog first.
-        if timeout == inf and not retire and not any(map(is_busy, nodes)):
-            gate.sweep(queue, failures)
+        if timeout == inf and not any(map(is_busy, queue)):
+            gate.sweep(queue, freed, None, failures)
         if queue:
-            sweep = Sweep(nodes, retire)
-            sweep.failures = failures
-            sweep.enqueue(queue)
-            in_the_way = _finish(sweep, roots[0], cancel, wait, timeout, off_loop)
+            sweep = Sweep(roots, reach, failures)
+            sweep.take_over([*queue, *freed])
+            _finish(sweep, cancel, wait, timeout)
     except Reentered:
-        return gate.postpone(partial(close, roots, cancel, False, inf, retire))
-    except BaseException:
+        return gate.postpone(partial(run_close, roots, reach, cancel, False, inf))
+    except BaseException:  # Ctrl-C, a timeout or a deadlock: the close goes on without its caller
         if sweep is None:
-            sweep = Sweep(mark(roots, not retire), retire)
-            sweep.failures = failures
-            sweep.enqueue(queue or [])
-        hand_over(sweep, cancel, off_loop)
-        raise
-    if sweep is not None and in_the_way:
-        raise BusyError(
-            f"{roots[0].name!r} is still busy after {timeout:g} s. It is closed, and will be "
-            f"destroyed when that ends.{in_the_way}"
-        )
-    if failures:
-        raise_failures(failures) if wait and not in_collector() else settle_failures(failures)
-
-
-def _finish(
-    sweep: Sweep, root: Node, cancel: bool, wait: bool, timeout: float, off_loop: bool
-) -> str:
-    """See a sweep through, or hand it over. If time ran out, returns what was in the way."""
-    if process.halted and _is_too_late(sweep.nodes):
-        cancel = wait = False
-    busy = filter(is_busy, owned(sweep.nodes)) if sweep.retiring else sweep.draining
-    if not wait or in_collector() or is_leased_by(stands_still, busy):
+            sweep = Sweep(roots, reach, failures)
+        sweep.take_over([*queue, *freed])
         hand_over(sweep, cancel)
-        return ""
-    awaited[sweep] = sweep.failures
-    canceller, waiter = Canceller(sweep.draining if cancel else []), Waiter()
-    patience = Wait(f"the close of {root.name!r}", partial(describe_sweep, sweep))
+        raise
+    if not failures:
+        return
+    if wait and not in_collector():
+        raise_failures(failures)
+    settle_failures(failures)
 
-    def see_through() -> str:
-        while (obstacle := sweep.advance()) is not None:
-            left = patience.began + timeout - monotonic()
-            if is_interrupted(sweep.failures) or obstacle.is_behind(stands_still):
-                break
-            if left <= 0 and obstacle.remains():
-                return describe_sweep(sweep) or " "
-            pause = min(left, canceller.repeat())
-            patience.sleep(waiter, obstacle.watched, obstacle.remains, pause)
-        return ""
 
-    in_the_way = see_through() if timeout == inf else patience.watched(see_through, timeout, sweep)
-    del awaited[sweep]
+def _finish(sweep: Sweep, cancel: bool, wait: bool, timeout: float) -> None:
+    if process.halted and _is_too_late(sweep):
+        cancel = wait = False
+    if wait and not in_collector() and not has_a_lease(stands_still, sweep):
+        _Closing(sweep, cancel, timeout).block()
+        cancel = False
     if sweep.queue:
-        hand_over(sweep, cancel, off_loop)
-    return in_the_way
+        hand_over(sweep, cancel)
 
 
-def describe_sweep(sweep: Sweep) -> str:
-    return describe(sweep.queue[:])
+def has_a_lease(is_mine: IsMine, sweep: Sweep) -> bool:
+    """Whether the caller is in the way of the drain, even by a call on a retiring node's part."""
+    nodes = owned(sweep.draining) if sweep.reach == GRACEFUL else sweep.draining
+    return any(node.busy and is_in_the_way(is_mine, node) for node in nodes)
 
 
-def hand_over(sweep: Sweep, cancel: bool, off_loop: bool = False) -> None:
+def _is_too_late(sweep: Sweep) -> bool:
+    """After the exit's deadline, whether a wait might be for a thread that will never run again."""
+    return sys.is_finalizing() or any(node.skip == ABANDONED for node in sweep.nodes)
+
+
+def hand_over(sweep: Sweep, cancel: bool) -> None:
     """Stop waiting, wherever a close had got to, and leave the rest to the last lease out."""
     awaited.pop(sweep, None)
-    successor = sweep.successor()
-    successor.off_loop = off_loop
+    successor = sweep.copy()
     try:
-        canceller = Canceller(successor.draining if cancel else [])
+        if cancel:
+            cancel_closed(successor.draining)
     finally:  # a hook that ended the wait may well raise again
         successor.park()
-    canceller.repeat_in_background()
 
 
 def close_logging_errors(nodes: list[Node], wait: bool = True, cancel: bool = False) -> None:
     """Close for a caller that has an outcome of its own to report."""
     try:
-        close(nodes, cancel, wait, inf)
+        announce(nodes, cancel=True)
+        run_close(nodes, OWNED, cancel, wait, inf)
     except DestroyError as failure:
         for error in failure.errors:
             log(f"a destructor failed on closing {nodes[0].name!r}", error)
 
 
-def _is_too_late(nodes: list[Node]) -> bool:
-    """After the exit's deadline, whether a wait might be for a thread that will never run again."""
-    return sys.is_finalizing() or any(node.skip == ABANDONED for node in nodes)
+class Sweeping(Wait):
+    """A caller that sees a sweep through, and so runs its destructors.
+
+    The timeout cannot end a destructor. With one, a watchdog on the timer names a destructor that
+    has outlasted it. One that is merely slow is given a second.
+    """
+
+    def __init__(self, sweep: Sweep, cancel: bool, timeout: float) -> None:
+        super().__init__(timeout)
+        self.sweep = sweep
+        self.obstacle: Obstacle | None = None  # what it is asleep on
+        self._cancel, self._timeout = cancel, timeout
+        self._is_on = True
+        self._last_seen: list[Node] = []
+
+    def begin(self) -> None:
+        awaited[self.sweep] = self.sweep.failures
+        has_destructors = any(node.destroy is not None or node.needs for node in self.sweep.queue)
+        if self._timeout != inf and has_destructors:
+            timer.watch(self, self.began + max(_LOOK, min(self._timeout, STALL) - _LOOK))
+        if self._cancel:
+            cancel_closed(self.sweep.draining)
+
+    def end(self) -> None:
+        self._is_on = False
+        timer.forget(self)
+        awaited.pop(self.sweep, None)
+
+    def sleeps_on(self, obstacle: Obstacle) -> bool:
+        self.obstacle = obstacle
+        self.watch(obstacle.watched)
+        return bool(obstacle.remains())
+
+    def explain(self) -> str:
+        return describe(self.sweep.queue[:])
+
+    def _on_time(self) -> None:
+        running = [node for node in self.sweep.queue[-1:] if node.state == DESTROYING]
+        if running and running == self._last_seen:
+            self.log_stall()
+        elif self._is_on:
+            self._last_seen = running
+            timer.watch(self, monotonic() + _LOOK)
+
+
+class _Closing(Sweeping):
+    def is_over(self) -> bool:
+        while (obstacle := self.sweep.advance()) is not None:
+            if is_interrupted(self.sweep.failures) or obstacle.is_behind(stands_still):
+                return True
+            if self.sleeps_on(obstacle):
+                return False
+        return True
+
+    def subject(self) -> str:
+        return f"the close of {self.sweep.roots[0].name!r}"
+
+    def blockers(self) -> Blockers | None:
+        assert self.obstacle is not None
+        _, leases, places = gate.obstacle(self.obstacle.node)
+        if not self.obstacle.remains():
+            return None
+        if leases or not places:
+            return Blockers([(1, bound(leases))])
+        return Blockers([(1, bound(place)) for place in places])
+
+    def timeout_error(self) -> BaseException:
+        return self._busy_error(f"is still busy after {self._timeout:g} s")
+
+    def deadlock_error(self) -> BaseException:
+        return self._busy_error("is in use by a caller that is waiting for this one")
+
+    def _busy_error(self, why: str) -> BusyError:
+        return BusyError(
+            f"{self.sweep.roots[0].name!r} {why}. It is closed, and will be destroyed when that "
+            f"ends.{self.explain()}"
+        )
+
+
+class Idle(Wait):
+    """A wait until none of some closed nodes is in use. It just ends at its timeout."""
+
+    def __init__(
+        self, subject: str, nodes: list[Node], is_in_use: Callable[[Node], object], timeout: float
+    ) -> None:
+        super().__init__(timeout)
+        self._subject, self._nodes, self._is_in_use = subject, nodes[:], is_in_use
+
+    def is_over(self) -> bool:
+        while self._nodes:
+            self.watch(self._nodes[-1])
+            if self._is_in_use(self._nodes[-1]):
+                return False
+            self._nodes.pop()
+        return True
+
+    def subject(self) -> str:
+        return self._subject
+
+    def explain(self) -> str:
+        return describe(self._nodes[:])
+
+    def timeout_error(self) -> None:
+        return None

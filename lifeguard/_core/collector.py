@@ -6,7 +6,9 @@ generator in the same garbage has to see a live resource.
 
 Knowing of a pass takes `gc.callbacks`, but a Python function there would swallow any Ctrl-C that
 arrives during any pass of the program. So the callbacks are `setattr`, which is C. They are called
-with the phase ("start" or "stop") and a dict that is new each time.
+with the phase ("start" or "stop") and a dict that is new each time. This thread is in a pass if the
+latest dict of all is the one that it was given with "start". To have work done at the end, we store
+an object with a finalizer as this thread's `stop`, and the callback frees it by storing the dict.
 """
 
 import ctypes
@@ -18,18 +20,17 @@ from contextvars import copy_context
 from ctypes import get_errno, set_errno
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 from warnings import warn
 
 from .._gate import gate
-from .._platform.stdlib import ThreadLocal, get_frame
-from .process import in_forked_child
+from .._platform.interrupts import work_off
+from .._platform.stdlib import ThreadLocal, get_frame, in_forked_child
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-
-class Resume(partial[None]):
-    """A waiter that goes on to run destructors, unlike one that only wakes a sleeper."""
+# A function and its argument. The function can be run twice, and may return a warning's text.
+_Work: TypeAlias = tuple[Callable[[Any], object], object]
 
 
 class _Latest:
@@ -46,14 +47,13 @@ class _Mine(ThreadLocal):  # type: ignore[misc, valid-type]
     stop: object = None
 
 
-class _Deferred:
-    """Work in a list stored as `_mine.stop`, which the end of the pass replaces."""
-
-    def __init__(self, function: Callable[[Any], object], argument: object) -> None:
-        self._work = function, argument
+class _AfterPass:
+    def __init__(self, work: list[_Work]) -> None:
+        self.work = work
 
     def __del__(self) -> None:
-        copy_context().run(as_collector, *self._work)  # `context.py` says why
+        if self.work:
+            copy_context().run(_do, self.work)  # `context.py` says why in a copy
 
 
 # `_anyones` is asked first: touching a thread's locals while they are being cleared leaks them.
@@ -63,7 +63,7 @@ _latest.start = object()
 gc.callbacks.extend(partial(setattr, each) for each in (_latest, _anyones, _mine))
 
 # For each thread or greenlet that is doing such work, what it has still to do.
-_queues: dict[object, list[tuple[Callable[[Any], object], object]]] = {}
+_queues: dict[object, list[_Work]] = {}
 in_forked_child(_queues.clear)
 
 
@@ -82,30 +82,30 @@ def as_collector(function: Callable[[Any], object], argument: object) -> None:
 
     If it returns text, that is given as a ResourceWarning at the line which was interrupted.
     """
-    if _anyones.start is _latest.start and _mine.start is _latest.start:
+    _do([(function, argument)])
+
+
+def _do(work: list[_Work]) -> None:
+    if in_pass():
         if not isinstance(_mine.stop, list):
             _mine.stop = []
-        _mine.stop.append(_Deferred(function, argument))
+        # Twice, since a Ctrl-C during the pass ends a finalizer before its first line.
+        _mine.stop += [_AfterPass(work), _AfterPass(work)]
         return
     # One destructor can drop the next handle of a long chain, so these queue up and do not nest.
     me = gate.current_holder().stack
     if me in _queues:
-        _queues[me].append((function, argument))
+        _queues[me] += work
+        work.clear()
         return
-    queue, failure = [(function, argument)], None
     level = _users_level()
     # With no caller there is no errno to keep, and this thread's locals may be being cleared.
     errno, cffi = level and get_errno(), sys.modules.get("_cffi_backend")
     cffis_errno = cffi and cffi.get_errno()
     try:
-        while queue:
-            _queues[me] = queue
-            function, argument = queue.pop()
-            try:
-                if type(warning := function(argument)) is str:
-                    warn(warning, ResourceWarning, level or 1)
-            except BaseException as error:
-                failure = failure or error
+        while work:  # a signal handler may add more, up to the moment when the queue is removed
+            _queues[me] = work
+            work_off(work, partial(_do_one, level))
             _queues.pop(me, None)
     except BaseException:
         _queues.pop(me, None)
@@ -114,8 +114,13 @@ def as_collector(function: Callable[[Any], object], argument: object) -> None:
         set_errno(errno)
     if cffi:
         cffi.set_errno(cffis_errno)
-    if failure is not None:
-        raise failure
+
+
+def _do_one(level: int, work: _Work) -> None:
+    function, argument = work
+    warning = function(argument)
+    if type(warning) is str:
+        warn(warning, ResourceWarning, level + 2 if level else 1)
 
 
 def _users_level() -> int:

@@ -18,13 +18,35 @@ until this thread next writes outside a pass. By then the interrupted write is o
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
-from .._gate.request import current_request
 from .._platform.stdlib import ThreadLocal
 from .collector import in_pass
 
 T = TypeVar("T")
+
+
+class Request(Protocol):
+    """What the core needs of a deadline. Destructors, hooks and plain leases never ask it."""
+
+    def check(self) -> None:
+        """Raise the error for a call that comes after the request was stopped."""
+
+    def _cover(self, lease: Any) -> None:
+        """Cancel this lease, which has an `on_cancel`, when the request is stopped.
+
+        Hold it weakly. If the request is stopped already, raise as `check` does.
+        """
+
+    def _subscribe(self, wake: Callable[[], object]) -> None:
+        """Call `wake` when the request is stopped, from any thread."""
+
+    def _unsubscribe(self, wake: Callable[[], object]) -> None:
+        """Forget `wake`, if it is still known."""
+
+
+# The request that the running code works for, which may be stopped as a whole.
+current_request: ContextVar[Request | None] = ContextVar("lifeguard.request", default=None)
 
 
 def run_apart(function: Callable[[], T]) -> T:

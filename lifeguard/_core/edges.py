@@ -11,6 +11,7 @@ from typing import Any
 from .._errors import BusyError
 from .._gate import gate
 from .._gate.terms import (
+    ALONE,
     CLOSED,
     CYCLE,
     NEED,
@@ -25,12 +26,12 @@ from .._gate.terms import (
 from .._platform.interrupts import always, require_stack
 from .close import close_logging_errors
 from .collector import as_collector
+from .holders import describe
 from .link import while_pinned
 from .node import Node, ShareNode, owned
 from .options import QUIET
 from .process import forever
 from .sweep import Sweep
-from .waiting import describe
 
 _NEED, _RECEIVED = object(), object()  # begin the keys of kept objects that are ours
 _NEEDED_BY = object()  # the key of the recipients that get an edge to a node if it leaves them
@@ -156,7 +157,7 @@ def _remove_need(edge: tuple[Node, Node]) -> None:
 
 def _sweep_if_closed(node: Node | None) -> None:
     if node is not None and node.closed and not node.has_dependants:
-        Sweep([node]).park()
+        Sweep([node], ALONE, []).park()
 
 
 def _recipients(node: Node) -> list[Node]:

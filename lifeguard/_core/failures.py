@@ -1,4 +1,12 @@
-"""Where a destructor's error goes: to everyone who is waiting for its node, or else to the log."""
+"""Where a destructor's error goes: to everyone who is waiting for its node, or else to the log.
+
+A caller may stop waiting just as a destructor fails on another thread:
+
+    failed   adds the error to the caller's list, then looks whether it is still waiting
+    caller   stops waiting, then empties its list
+
+Whichever sees the other's step empties the list, and each error can be popped only once.
+"""
 
 from collections.abc import Container
 from typing import NamedTuple
@@ -15,7 +23,7 @@ class Failure(NamedTuple):
 
 
 class PostedFailures(list[Failure]):
-    """No user is on a posted sweep's thread, so even an interrupt is for those who wait."""
+    """No user is on an errand's thread, so even an interrupt is for those who wait."""
 
 
 # The sweeps that a caller is waiting for, with the list that each caller will read.

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import copy_context
 from functools import partial
-from math import inf
 from types import FunctionType
 from typing import (
     Any,
@@ -14,7 +13,6 @@ from typing import (
     Literal,
     NoReturn,
     Protocol,
-    Self,
     SupportsIndex,
     TypeAlias,
     TypeVar,
@@ -23,28 +21,17 @@ from typing import (
 from .._gate import Lease, gate
 from .._gate.terms import CALLBACK, DETACHED, DONE, TRANSFERRED
 from . import edges
-from .awaitables import AsyncLease, aclose, take_lease
+from .arguments import RUNS_LATER, check_function, choose, wrong_type
+from .awaitables import AsyncLease, take_lease
 from .callback import callback
-from .cancel import cancel_calls
-from .close import close
-from .guarded import as_destructor, libraries_of
+from .cancel import cancel_each
+from .closeable import Closeable
+from .guards import as_destructor, libraries_of
 from .link import Status, link, on_ownerless
 from .lock import AnyLock, Limit, Lock
 from .node import Node, ScopeNode, ShareNode, find_handle, require_node
 from .node import owned as owned_by
-from .options import (
-    OFF_LOOP,
-    PLAIN,
-    QUIET,
-    RUNS_LATER,
-    Dispatcher,
-    Options,
-    StatusFunctions,
-    check_function,
-    choose,
-    seconds,
-    wrong_type,
-)
+from .options import OFF_LOOP, PLAIN, QUIET, Dispatcher, Options, StatusFunctions
 from .pointers import own_value, taking_whole
 from .policy import lease_without_lock
 from .view import view
@@ -58,57 +45,6 @@ class HasHandle(Protocol[T_co]):
 
 
 HandleLike: TypeAlias = "Handle[Any] | HasHandle[Any]"
-
-
-class Closeable:
-    """A base that gives a class with a `handle` attribute the close methods of that handle."""
-
-    __module__ = "lifeguard"
-    __slots__ = ()
-
-    _retires: ClassVar[bool] = False  # with `cancel=False`, what it owns outlasts its own leases
-
-    def _nodes_to_close(self) -> list[Node]:
-        return [require_node("a Closeable", self)]
-
-    @property
-    def closed(self) -> bool:
-        """Whether close has begun on this reference."""
-        return require_node("a Closeable", self).closed
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """Refuse new calls on this and all it owns, cancel and drain the rest, then destroy.
-
-        `cancel=False` lets calls finish. `wait=False` returns at once, as does a close by a thread
-        that holds one of the leases. `timeout` raises BusyError. In each case the last lease out
-        finishes the job. Raises DestroyError if destructors failed.
-        """
-        limit = inf if timeout is None else seconds(timeout)
-        close(self._nodes_to_close(), cancel, wait, limit, not cancel and self._retires)
-
-    def aclose(
-        self, *, cancel: bool = True, timeout: float | None = None
-    ) -> Coroutine[Any, Any, None]:
-        """Like `close`, without blocking the event loop. A task never waits for its own lease."""
-        return _aclose(self, cancel, seconds(timeout))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
-
-
-async def _aclose(closeable: Closeable, cancel: bool, timeout: float) -> None:
-    await aclose(closeable._nodes_to_close(), cancel, timeout, not cancel and closeable._retires)
 
 
 class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
@@ -173,7 +109,7 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
             node.reuse = True
         link(self, node, parent, needed)
 
-    def _nodes_to_close(self) -> list[Node]:
+    def _roots(self) -> list[Node]:
         return [self._node]
 
     def alease(
@@ -204,8 +140,7 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
 
         Everything stays open.
         """
-        for node in list(owned_by([self._node])) if owned else [self._node]:
-            cancel_calls(node)
+        cancel_each(list(owned_by([self._node]))[::-1] if owned else [self._node])
 
     def detach(self) -> T_co:
         """Close the handle and return the value, whose destructor will never run.
@@ -266,6 +201,14 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         """A lease that does not take the lock."""
         lease: Lease[T_co] = lease_without_lock(self)
         return lease
+
+    def _refusal(self, subject: str = "") -> BaseException:
+        """The error for whoever finds it closed."""
+        return self._node.refusal(subject)
+
+    def _name_after_class(self) -> None:
+        """For a subclass whose value would give a name that means nothing to users."""
+        self._node.label = type(self)
 
     @property
     def name(self) -> str:

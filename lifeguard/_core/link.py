@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from math import inf
 from typing import Any, TypeVar
 
 from .._gate import gate
-from .._gate.terms import CLEANUP, PIN, Reentered
+from .._gate.terms import ALONE, CLEANUP, GRACEFUL, PIN
 from .._platform.interrupts import always
-from .close import close_logging_errors
-from .collector import as_collector
-from .failures import Failure, settle_failures
+from .close import close_logging_errors, run_close
+from .holders import has_a_place, stands_still
 from .log import log
-from .node import Node, is_cut_off, silent_end
+from .node import Node, is_cut_off, release_all, silent_end
 from .options import StatusFunctions
 from .process import forever, process
-from .sweep import Sweep
-from .waiting import is_locked_by, stands_still
 
 T = TypeVar("T")
 
@@ -40,7 +38,8 @@ def link(
         raise closed.refusal(f"cannot make {node.name!r}: ")
     if (observer := process.observer) is not None:
         observer.made(node)
-    # The exit sets `exiting` and then lists the nodes, so one of the two sees the other.
+    # The exit sets `exiting` and then lists the nodes, and we have added a node and now look at
+    # `exiting`. So a node that the exit misses is turned away here.
     if process.exiting is not None and is_cut_off():
         _turn_away(node)
         raise silent_end()
@@ -59,7 +58,12 @@ def while_pinned(nodes: list[Node], role: int, work: Callable[[], T]) -> T | Nod
                 return node
         return work()
 
-    return always(pin_then_work, lambda: [pin.release() for pin in pins if pin is not None])
+    return always(pin_then_work, partial(release_all, pins))
+
+
+def as_cleanup(handles: list[Any], work: Callable[[], object]) -> None:
+    """Call `work` with the right to lease these handles though they are closed, if none is gone."""
+    while_pinned([handle._node for handle in handles], CLEANUP, work)
 
 
 def _destroy_latecomer(
@@ -83,7 +87,7 @@ def _turn_away(node: Node) -> None:
         gate.abandon(node)
     # Wait for no other thread: it may be the closer, which is waiting for this one's pins.
     lock, dispatcher = node.lock, node.options.dispatcher
-    has_lock = lock is None or is_locked_by(stands_still, lock)
+    has_lock = lock is None or has_a_place(stands_still, lock._places_if_full())
     close_logging_errors([node], wait=has_lock and (dispatcher is None or dispatcher.is_here()))
 
 
@@ -114,26 +118,9 @@ def close_dropped(node: Node) -> str | None:
         return None
     resource = node.resource if node.is_share else node
     leaked = node.options.warn and resource.destroy is not None and not resource.skip
-    failures: list[Failure] = []
-    queue: list[Node] = []
-    try:
-        if node.trace is not None and node.trace.on_drop(node, leaked):
-            leaked = False
-        queue = gate.mark([node], node.options.is_whole)
-        if not (node.options.is_whole and any(each.busy for each in queue)):
-            gate.sweep(queue, failures)
-        if queue:
-            Sweep(queue).park()
-    except Reentered:
-        gate.postpone(partial(as_collector, close_dropped, node))
-        return None
-    except BaseException:
-        sweep = Sweep(gate.mark([node], node.options.is_whole))
-        sweep.enqueue(queue)
-        sweep.park()
-        raise
-    if failures:
-        settle_failures(failures)
+    if node.trace is not None and node.trace.on_drop(node, leaked):
+        leaked = False
+    run_close([node], GRACEFUL if node.options.is_whole else ALONE, False, False, inf)
     if node.is_scope:
         for child in node.children():
             child.handle = None

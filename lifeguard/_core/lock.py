@@ -6,29 +6,22 @@ The gate keeps the line, and hands each place that comes free to the first in it
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from math import inf
-from time import monotonic
 from typing import Any, NoReturn
 
-from .._errors import BusyError, DeadlineError
+from .._errors import BusyError
 from .._gate import gate
-from .._gate.holder import on_event_loop
-from .._gate.request import current_request
+from .._gate.holder import Holder
 from .._gate.terms import DESTROYING, HOOK
-from .._platform.waiter import AsyncWaiter, Waiter
-from .deferral import Deferred
+from .._platform.loops import on_event_loop
+from .arguments import wrong_type
+from .deadlock import Blockers
+from .holders import bound, describe, has_a_place, stands_still
 from .node import above, acting
-from .options import wrong_type
-from .waiting import Wait, describe, is_locked_by, stands_still
+from .wait import Crowd, Wait
 
 
-class AnyLock(gate.BaseLock):
-    def __init__(self, places: int, reentrant: bool) -> None:
-        super().__init__(places, reentrant)
-        self._deferred: dict[Any, Deferred] = {}  # by turn
-        self._explained_at = -inf  # a stall's log line speaks for all who were in line then
-
+class AnyLock(gate.BaseLock, Crowd):
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} cannot be copied or pickled")
 
@@ -63,73 +56,78 @@ class Limit(AnyLock):
 
 def wait_in_line(lease: Any) -> None:
     """Return once a lease has its place, or has been turned away."""
-    lock = lease._lock
-    if _does_without(lock):
-        return gate.bypass_lock(lease)
-    wait, waiter = _wait_of(lease), Waiter()
-    with _Stoppable(waiter.wake) as raise_if_stopped:
-        while lease._in_line:
-            raise_if_stopped()
-            # Waiting would stop the tasks that are to free the place.
-            if on_event_loop() and (not lock._reentrant or is_locked_by(stands_still, lock)):
-                if not lease._in_line:
-                    break
-                raise BusyError(
-                    f"{_name_of(lease)} is taken, and waiting for it would block the event loop; "
-                    "use `async with handle.alease()`"
-                )
-            wait.sleep(waiter, lease, lambda: lease._in_line, inf)
-
-
-async def await_in_line(lease: Any, deadline: float) -> None:
-    wait, waiter = _wait_of(lease), AsyncWaiter()
-    with _Stoppable(waiter.wake) as raise_if_stopped:
-        while lease._in_line:
-            raise_if_stopped()
-            if (left := deadline - monotonic()) <= 0:
-                raise DeadlineError(f"the wait for {_name_of(lease)} passed its deadline")
-            await wait.asleep(waiter, lease, lambda: lease._in_line, left)
+    if _does_without(lease._lock):
+        gate.bypass_lock(lease)
+    else:
+        InLine(lease).block()
 
 
 def _does_without(lock: Any) -> bool:
     """A hook does not wait for the call that it is to interrupt, nor a destructor for itself."""
-    return any(
-        any(other.lock is lock for other in above([node]))
-        if role == HOOK
-        else node.lock is lock and node.state == DESTROYING
-        for node, role in acting()
-    )
+    for node, role in acting():
+        if role == HOOK:
+            if any(other.lock is lock for other in above([node])):
+                return True
+        elif node.lock is lock and node.state == DESTROYING:
+            return True
+    return False
 
 
-def _name_of(lease: Any) -> str:
-    kind = type(lease._lock).__name__
-    return f"a {kind}" if lease._node is None else f"the {kind} of {lease._node.name!r}"
+class InLine(Wait):
+    """A lease's wait for its place."""
 
+    obeys_deadline = True
 
-def _wait_of(lease: Any) -> Wait:
-    lock, began = lease._lock, monotonic()
+    def __init__(self, lease: Any, timeout: float = inf) -> None:
+        super().__init__(timeout)
+        self._lease = lease
+        self.crowd = self._lock = lease._lock
 
-    def explain() -> str | None:
-        if lock._explained_at >= began:
+    def is_over(self) -> bool:
+        self.watch(self._lease)
+        would_block_the_loop = self._would_block_the_loop()
+        if not self._lease._in_line:
+            return True
+        if would_block_the_loop:
+            raise BusyError(
+                f"{self._name()} is taken, and waiting for it would block the event loop; "
+                "use `async with handle.alease()`"
+            )
+        return False
+
+    def _would_block_the_loop(self) -> bool:
+        """Whether waiting would stop the tasks that are to free the place."""
+        if self.is_async or not on_event_loop():
+            return False
+        return not self._lock._reentrant or has_a_place(stands_still, self._lock._places_if_full())
+
+    def subject(self) -> str:
+        return f"the wait for {self._name()}"
+
+    def _name(self) -> str:
+        kind, node = type(self._lock).__name__, self._lease._node
+        return f"a {kind}" if node is None else f"the {kind} of {node.name!r}"
+
+    def explain(self) -> str:
+        return describe([], self._lock)
+
+    def blockers(self) -> Blockers | None:
+        places = self._lock._places_if_full()
+        if not (places and self._lease._in_line):
             return None
-        lock._explained_at = monotonic()
-        return describe([], lock)
+        return Blockers([(1, self._others(bound(place))) for place in places])
 
-    return Wait(f"a wait for {_name_of(lease)}", explain)
+    def _others(self, holders: list[Holder]) -> list[Holder]:
+        """Of those who have a place, the ones that could be waiting for the caller.
 
-
-class _Stoppable:
-    """Has the current request, if there is one, end a sleep."""
-
-    def __init__(self, wake: Callable[[], object]) -> None:
-        self._request, self._wake = current_request.get(), wake
-
-    def __enter__(self) -> Callable[[], object]:
-        if self._request is None:
-            return bool
-        self._request._subscribe(self._wake)
-        return self._request._raise_if_stopped
-
-    def __exit__(self, *exc_info: object) -> None:
-        if self._request is not None:
-            self._request._unsubscribe(self._wake)
+        A place of the caller's own proves nothing: it may be that of a generator, which another
+        thread or task will go on with. But a `with` block around the whole event loop cannot end
+        before the caller's task does.
+        """
+        me, others = self.holder, []
+        for holder in holders:
+            if not holder.shares_stack_with(me):
+                others.append(holder)
+            elif self.is_async and holder.task is not me.task:
+                others.append(me if holder.task is None else holder)
+        return others

@@ -6,10 +6,9 @@ from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from typing import Any
 
-from .._platform.stdlib import is_held_here, logging_lock
-from .._platform.threads import spawn
+from .._platform.stdlib import in_forked_child, is_held_here, logging_lock
+from .._platform.threads import threads
 from .collector import in_collector
-from .process import in_forked_child
 
 _logger = logging.getLogger("lifeguard")
 _backlog: deque[tuple[str, BaseException | None]] = deque()
@@ -24,7 +23,7 @@ def log(message: str, error: BaseException | None = None) -> None:
             copy_context().run(_logger.error, "%s", message, exc_info=error)
             return
     _backlog.append((message, error))
-    spawn(flush)
+    threads.start(flush)  # or else the next flush, at the latest the exit's, logs it
 
 
 def flush() -> None:

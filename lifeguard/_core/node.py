@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from .._errors import ClosedError, ForkedError
 from .._gate import gate
 from .._gate.terms import CALL, DETACHED, INHERITED
-from .options import Options, wrong_type
+from .arguments import wrong_type
+from .options import Options
 from .process import process
 
 by_age = attrgetter("serial")
@@ -113,6 +114,11 @@ def is_cut_off() -> bool:
     return not (exiting is None or exiting.shares_stack_with(gate.current_holder()) or acting())
 
 
+def refusal(message: str) -> BaseException:
+    """The error for whoever finds something closed that is not a handle."""
+    return silent_end() if is_cut_off() else ClosedError(message)
+
+
 def silent_end() -> BaseException:
     """What ends this thread or greenlet without a traceback."""
     if gate.current_holder().greenlet is None:
@@ -145,3 +151,14 @@ def below(nodes: Iterable[Node]) -> Iterator[Node]:
 def owned(nodes: Iterable[Node]) -> Iterator[Node]:
     """These nodes and all that they own."""
     return _reach(nodes, Node.children)
+
+
+def release_all(leases: list[Any]) -> None:
+    """End leases, newest first. None stands for one that was refused.
+
+    A step that Ctrl-C may cut short puts each lease straight into a list for this. One that was
+    only in a variable would last as long as the traceback.
+    """
+    for lease in reversed(leases):
+        if lease is not None:
+            lease.release()

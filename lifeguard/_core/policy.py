@@ -6,14 +6,16 @@ from typing import Any, NoReturn
 
 from .._errors import ClosedError
 from .._gate import gate
-from .._gate.request import current_request
 from .._gate.terms import CALL, PIN, Wake
+from .._platform.interrupts import or_else
+from .arguments import check_function
 from .cancel import cancel_lease, disarm
 from .collector import as_collector
+from .context import current_request
 from .failures import failed
 from .link import close_dropped
 from .lock import wait_in_line
-from .node import Node, above, acting, is_cut_off, silent_end
+from .node import Node, above, acting, is_cut_off, release_all, silent_end
 from .options import PLAIN
 from .process import process
 from .sweep import wake_aside
@@ -22,6 +24,8 @@ __all__ = ["PLAIN", "as_collector", "disarm", "failed"]
 
 aside = wake_aside
 cancel = cancel_lease
+canceller = current_request
+check_hook = partial(check_function, "on_cancel")
 dropped = partial(as_collector, close_dropped)
 
 
@@ -45,14 +49,13 @@ def lease_without_lock(handle: Any) -> Any:
 
 
 def _admit(node: Node, role: int, lock: object, handle: object) -> Any:
-    lease = None
-    try:
-        lease = gate.admit(node, role, lock, handle)
-        return lease and admitted(lease, None)
-    except BaseException:
-        if lease is not None:
-            lease.release()
-        raise
+    leases: list[Any] = []
+
+    def take() -> Any:
+        leases.append(gate.admit(node, role, lock, handle))
+        return leases[0] and admitted(leases[0], None)
+
+    return or_else(take, partial(release_all, leases))
 
 
 def admitted(lease: Any, on_cancel: Wake | None) -> Any:

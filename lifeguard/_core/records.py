@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from .._gate import gate
-from .._gate.holder import Holder, current_task
+from .._gate.holder import Holder
 from .._gate.terms import CALL, DONE, INHERITED
+from .._platform.loops import current_task
 from .node import Node, above, by_age
 from .process import process
 

@@ -10,16 +10,15 @@ from math import inf
 from time import monotonic
 
 from .._gate import gate
-from .._gate.terms import DESTROYING, DONE, INHERITED, Reentered
-from .._platform.waiter import Waiter
-from .cancel import Canceller
-from .close import close, describe_sweep, hand_over
+from .._gate.terms import CLAIMED, DONE, INHERITED, OWNED, READY, Reentered
+from .._platform.interrupts import or_else
+from .arguments import seconds
+from .close import Sweeping, announce, hand_over, run_close
 from .collector import in_collector
-from .failures import awaited, is_interrupted, settle_failures
-from .node import Node, above, by_age, owned
-from .options import seconds
-from .sweep import Obstacle, Sweep, mark
-from .waiting import IsMine, Wait, is_leased_by, stands_still
+from .failures import is_interrupted, settle_failures
+from .holders import IsMine, stands_still
+from .node import Node, above, by_age
+from .sweep import Obstacle, Sweep
 
 
 @dataclass(frozen=True)
@@ -49,31 +48,35 @@ def everything() -> list[Node]:
     for node in nodes:
         if node.options.leak:
             gate.abandon(node)
+    announce(nodes, cancel=True)
     return nodes
 
 
-def shut_down(
-    roots: list[Node], timeout: float, is_mine: IsMine, off_loop: bool = False
-) -> ShutdownReport:
-    sweep = None
-    try:
-        sweep = Sweep(mark(roots))
-        left = sweep.nodes[::-1] if in_collector() else sweep_sparing(sweep, timeout, is_mine)
+def shut_down(roots: list[Node], timeout: float, is_mine: IsMine) -> ShutdownReport:
+    sweeps: list[Sweep] = []
+
+    def run() -> list[Node]:
+        sweeps.append(sweep := Sweep(roots, OWNED, []))
+        left = sweep.queue[::-1] if in_collector() else sweep_sparing(sweep, timeout, is_mine)
         for node in reversed(left):
-            if node.owner is None:
-                # The caller's own lease finishes the job where it ends, as after `aclose`.
-                is_own = is_leased_by(is_mine, owned([node]))
-                hand_over(Sweep(mark([node])), cancel=True, off_loop=off_loop and not is_own)
+            if node.owner is None:  # a sweep for each tree, so that no tree waits for another
+                hand_over(Sweep([node], OWNED, []), cancel=True)
+        return left
+
+    def leave_the_rest() -> None:
+        hand_over(sweeps[0] if sweeps else Sweep(roots, OWNED, []), cancel=True)
+
+    try:
+        left = or_else(run, leave_the_rest)
     except Reentered:
-        gate.postpone(partial(close, roots, True, False, inf))
+        gate.postpone(partial(run_close, roots, OWNED, True, False, inf))
         return ShutdownReport([], [node.name for node in reversed(roots)], [])
-    except BaseException:
-        hand_over(sweep or Sweep(mark(roots)), cancel=True)
-        raise
+    [sweep] = sweeps
     if is_interrupted(sweep.failures):
         settle_failures(sweep.failures)
+    done = dict.fromkeys(sweep.done or [])
     return ShutdownReport(
-        destroyed=[node.name for node in sweep.passed or [] if not (node.is_share or node.skip)],
+        destroyed=[node.name for node in done if not (node.is_share or node.skip)],
         abandoned=[node.name for node in left if node.skip != INHERITED],
         errors=[failure.error for failure in sweep.failures],
     )
@@ -81,31 +84,45 @@ def shut_down(
 
 def sweep_sparing(sweep: Sweep, timeout: float, is_mine: IsMine = stands_still) -> list[Node]:
     """Wait for all but the caller, until the timeout. Returns what is left, newest first."""
-    spared: set[Node] = set()
-    sweep.passed, sweep.spared = [], spared
-    awaited[sweep] = sweep.failures
-    canceller, waiter = Canceller(sweep.draining), Waiter()
-    patience = Wait("the shutdown", partial(describe_sweep, sweep))
+    _ShuttingDown(sweep, timeout, is_mine).block()
+    left = above(node for node in sweep.spared if node.state != DONE)
+    return sorted(left, key=by_age, reverse=True)
 
-    def see_through() -> None:
-        while (obstacle := sweep.advance()) is not None:
-            left = inf if _is_destructor(obstacle) else patience.began + timeout - monotonic()
-            if left > 0 and not obstacle.is_behind(is_mine):
-                pause = min(left, canceller.repeat())
-                patience.sleep(waiter, obstacle.watched, obstacle.remains, pause)
+
+class _ShuttingDown(Sweeping):
+    """When its time is up it does not end, but spares whatever is in its way."""
+
+    def __init__(self, sweep: Sweep, timeout: float, is_mine: IsMine) -> None:
+        super().__init__(sweep, True, timeout)
+        self._is_mine = is_mine
+        self._spares_from, self.due = self.due, inf
+        sweep.done = []
+
+    def is_over(self) -> bool:
+        while (obstacle := self.sweep.advance()) is not None:
+            is_in_time = monotonic() < self._spares_from or _is_destructor(obstacle)
+            if is_in_time and not obstacle.is_behind(self._is_mine):
+                if self.sleeps_on(obstacle):
+                    return False
             elif obstacle.remains():
-                spared.update(owned([obstacle.node]))
+                self.sweep.spare(obstacle.node)
+        return True
 
-    patience.watched(see_through, timeout, sweep)
-    del awaited[sweep]
-    return sorted(above(node for node in spared if node.state != DONE), key=by_age, reverse=True)
+    def pause(self) -> float:
+        left = self._spares_from - monotonic()
+        assert self.obstacle is not None
+        if left <= 0 and _is_destructor(self.obstacle):
+            return super().pause()
+        return min(left, super().pause())
+
+    def subject(self) -> str:
+        return "the shutdown"
 
 
 def _is_destructor(obstacle: Obstacle) -> bool:
     """Whether the wait is only for a destructor, which the deadline does not bound."""
-    node, dispatcher = obstacle.node, obstacle.dispatcher
-    if node.state == DESTROYING:
+    reason, _, places = gate.obstacle(obstacle.node)
+    if reason == CLAIMED:
         return True
-    if dispatcher is None or dispatcher.is_stuck() or node.busy or node.has_dependants:
-        return False
-    return node.lock is None or not any(node.lock._holders())
+    dispatcher = obstacle.dispatcher
+    return reason == READY and not places and dispatcher is not None and not dispatcher.is_stuck()

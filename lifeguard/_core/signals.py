@@ -15,14 +15,16 @@ from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from .._platform.stdlib import before_joining_threads, run_atexit_hooks, sleep
-from .._platform.threads import spawn
+from .._platform.stdlib import before_joining_threads, run_atexit_hooks
+from .._platform.timer import Later, timer
+from .arguments import wrong_type
 from .collector import in_collector
-from .exit import afterwards, exit_timeout, run_exit
+from .exit import afterwards, exit_timeout, exiting, run_exit
 from .log import log
-from .options import wrong_type
 from .process import process
 from .shutdown import shutdown
+
+_SOON = 0.05  # seconds
 
 _earlier: dict[int, Any] = {}
 
@@ -49,11 +51,12 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     if not afterwards:
         afterwards.append(partial(_pass_on, number))
-        spawn(_hurry_the_unwinding)
-    if process.exiting is not None:
+        timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(exit_timeout(), _SOON))
+    if exiting():
         return
     if in_collector() or any(f.f_code.co_name == "__del__" for f, _ in walk_stack(frame)):
-        spawn(partial(_send_again, number))  # an exception would be swallowed here
+        # An exception would be swallowed here.
+        timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
         return
     try:
         before_joining_threads(run_exit)
@@ -64,20 +67,17 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _send_again(number: int) -> None:
-    sleep(0.01)
-    if process.exiting is None:
-        # On Windows, `os.kill` ends the process outright. Elsewhere only it wakes the main thread.
-        signal.raise_signal(number) if sys.platform == "win32" else os.kill(os.getpid(), number)
+    if exiting():
+        return
+    if sys.platform == "win32":  # where `os.kill` ends the process outright
+        signal.raise_signal(number)
+    else:  # only this wakes the main thread
+        os.kill(os.getpid(), number)
 
 
 def _hurry_the_unwinding() -> None:
     """The main thread may be waiting for a call on another, as the end of `asyncio.run` does."""
-    deadline = time.monotonic() + exit_timeout()
-    while process.exiting is None:
-        sleep(0.05)
-        if time.monotonic() >= deadline:
-            break
-    if process.exiting is None:
+    if not exiting():
         for error in shutdown(timeout=0).errors:
             log("a destructor failed", error)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from . import cffi_objects
-from .options import wrong_type
+from .arguments import wrong_type
 from .pointers import CTYPES_POINTERS
 
 _BLOCKS = (ctypes.Array, ctypes.Structure, ctypes.Union)

@@ -9,6 +9,8 @@ if not TYPE_CHECKING and os.environ.get("LIFEGUARD_PURE", "0") in ("", "0"):
     try:
         from . import _c as gate
         from ._c import Lease
+
+        gate.claim_interpreter()
     except ImportError:
         pass
     else:

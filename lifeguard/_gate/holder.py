@@ -1,10 +1,11 @@
 """Who holds a lease: a thread, a greenlet on that thread, or an async task."""
 
-import sys
 import weakref
 from typing import Any, NamedTuple
 
-from .._platform.stdlib import get_ident, running_asyncio_loop
+from .._platform.loops import current_greenlet, current_task
+from .._platform.stdlib import get_ident
+from .._platform.threads import task_numbers
 
 
 class Holder(NamedTuple):
@@ -28,49 +29,17 @@ class Holder(NamedTuple):
 
 
 def identify(thread: int) -> Holder:
-    """The holder that is running, given the gate's number for this thread."""
-    greenlet, task = _current_greenlet(), current_task()
+    """The holder that is running, given the gate's number for this thread.
+
+    On a thread from the cache, each task counts as a new thread: it must not be taken for the
+    holder of a lease that an earlier task passed on.
+    """
+    ident, greenlet, task = get_ident(), current_greenlet(), _weakly(current_task())
+    thread = task_numbers.get(ident, thread)
     if greenlet is None:
-        return Holder(thread, None, _weakly(task), get_ident(), thread)
-    return Holder(thread, _weakly(greenlet), _weakly(task), get_ident(), (thread, id(greenlet)))
+        return Holder(thread, None, task, ident, thread)
+    return Holder(thread, _weakly(greenlet), task, ident, (thread, id(greenlet)))
 
 
 def _weakly(obj: object) -> weakref.ref[Any] | None:
     return None if obj is None else weakref.ref(obj)
-
-
-def gevent_hub() -> Any:
-    """The hub of this thread, if gevent runs greenlets on it."""
-    find = getattr(sys.modules.get("gevent._hub_local"), "get_hub_if_exists", None)
-    return None if find is None else find()
-
-
-def _current_greenlet() -> Any:
-    if gevent_hub() is None:
-        return None
-    greenlet = sys.modules["greenlet"].getcurrent()
-    return None if greenlet.parent is None else greenlet
-
-
-def trio_token() -> Any:
-    """The token of the Trio run on this thread, if there is one. Never imports Trio."""
-    try:
-        return sys.modules["trio"].lowlevel.current_trio_token() if "trio" in sys.modules else None
-    except (AttributeError, RuntimeError):  # half imported, or not running
-        return None
-
-
-def current_task() -> Any:
-    """The running asyncio or Trio task, if any."""
-    if trio_token() is not None:
-        try:
-            return sys.modules["trio"].lowlevel.current_task()
-        except RuntimeError:  # between tasks, or a guest of asyncio's loop
-            pass
-    loop = running_asyncio_loop()
-    return None if loop is None else sys.modules["asyncio"].current_task(loop)
-
-
-def on_event_loop() -> bool:
-    """Whether blocking this thread would stop an asyncio or Trio loop."""
-    return running_asyncio_loop() is not None or trio_token() is not None

@@ -1,6 +1,7 @@
 """What both twins and the core agree on. `c/gate.h` repeats the numbers."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn, Protocol, TypeAlias
 
 from .._errors import BusyError
@@ -23,6 +24,14 @@ HOOK = 4  # a cancel hook runs, with the same right
 # ones are refused until the destructor starts, or they could put it off for ever.
 MOST_OVERLAPS = 8
 
+# How far `mark` reaches: the nodes alone, all that they own, or that but for what is owned by a
+# node that `retires` and has calls in flight.
+ALONE, OWNED, GRACEFUL = range(3)
+
+# What `obstacle` says of a closed node: it can be destroyed; it is DONE or abandoned; it has
+# leases; its destructor is running; it has dependants.
+READY, GONE, LEASED, CLAIMED, NEEDED = range(5)
+
 # What `relink` answers.
 RELINKED, CYCLE, REFUSED = range(3)
 
@@ -33,6 +42,10 @@ Wake: TypeAlias = Callable[[], object]
 
 # One lease, as others may see it: its holder (None for queued work), its role, an audit's note.
 LeaseInfo: TypeAlias = tuple[Holder | None, int, Any]
+
+# A lease that is in somebody's way: its holder, and whether only that holder can end it. That is so
+# unless a user has taken it and not entered it, and so may have passed it on.
+Hold: TypeAlias = tuple[Holder | None, bool]
 
 # A cancelled call's `on_cancel`, under the key "function". The canceller and the release each try
 # to set the key "taken", so the hook either runs once or never starts.
@@ -47,6 +60,13 @@ class Policy(Protocol):
     """What the gate asks of the core, always outside a transition. See `_core/policy.py`."""
 
     PLAIN: Any  # the options of a node that is DONE
+
+    # If this holds an object, the object's `_cover` is given each new call that has a hook. It
+    # holds None while a destructor runs.
+    canceller: ContextVar[Any]
+
+    def check_hook(self, on_cancel: object) -> None:
+        """Raise unless this can be a call's hook."""
 
     def refused(self, handle: Any, handoff: bool) -> Any:
         """A closed node refused a call. Return a lease all the same, or raise."""

@@ -9,7 +9,6 @@ thread that does so cannot choose an arena, but `realloc` stays in that of its a
 therefore makes a few small blocks in advance, as seeds for the large ones.
 """
 
-import _thread
 import ctypes
 import math
 import mmap
@@ -18,6 +17,7 @@ from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 
 from lifeguard import exiting
+from lifeguard._platform.threads import threads
 
 _TOP = 64 << 20  # the most that an arena's top can hold
 # The blocks, as divisors of the top. Holes are filled before the top, but once the blocks of one
@@ -71,9 +71,9 @@ class Footprint:
         small = _freed + self._size < _WORTHWHILE
         if wait:
             _libc.malloc_trim(0)
-        elif not small or _resident() - self._before >= _WORTHWHILE:
-            with suppress(RuntimeError):  # no thread can start
-                _thread.start_new_thread(self.give_back, ())  # Thread.start() would wait
+        else:
+            is_worthwhile = not small or _resident() - self._before >= _WORTHWHILE
+            if is_worthwhile and threads.start(self.give_back):
                 return
         freed, floor = _freed + self._size, min(_floor, self._before)
         if freed < _WORTHWHILE:

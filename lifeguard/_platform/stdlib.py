@@ -10,6 +10,7 @@ import atexit
 import ctypes
 import importlib
 import logging
+import os
 import sys
 import threading
 import warnings
@@ -69,6 +70,11 @@ def running_asyncio_loop() -> Any:
 def kept_by_ctypes(data: Any) -> Any:
     """The Python objects that a ctypes object keeps alive."""
     return data._objects
+
+
+def in_forked_child(reset: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
 
 
 def before_joining_threads(hook: Callable[[], object]) -> None:

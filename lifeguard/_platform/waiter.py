@@ -12,7 +12,7 @@ from functools import partial
 from queue import Empty
 from typing import Any
 
-from .._gate.holder import gevent_hub, trio_token
+from .loops import gevent_hub, trio_task, trio_token
 from .stdlib import SimpleQueue, running_asyncio_loop
 
 # On Windows, Ctrl-C does not end a wait, and is seen only after it. A longer timeout than the other
@@ -45,6 +45,14 @@ class Waiter:
                 self._queue.get(timeout=seconds)
         elif self._event.wait(seconds):
             self._event.clear()
+
+
+async def checkpoint() -> None:
+    """Be a checkpoint for Trio. Under anyio on asyncio, raise in a scope that is cancelled."""
+    if trio_task() is not None:
+        await sys.modules["trio"].lowlevel.checkpoint()
+    elif "anyio.lowlevel" in sys.modules and running_asyncio_loop() is not None:
+        await sys.modules["anyio.lowlevel"].checkpoint_if_cancelled()
 
 
 class AsyncWaiter:

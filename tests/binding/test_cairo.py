@@ -81,6 +81,8 @@ def test_control_a_closed_source_crashes_without_need():
 
 def test_closing_everything_while_threads_draw():
     code = """
+    from tests.waiting import until
+
     def draw():
         try:
             while True:
@@ -104,6 +106,6 @@ def test_closing_everything_while_threads_draw():
             each.close()
         for thread in threads:
             thread.join()
-        assert all(each.handle.destroyed for each in [target, context, *sources])
+        until(lambda: all(each.handle.destroyed for each in [target, context, *sources]))
     """
     assert run_clean(PRELUDE + code, env=OWN_MAPPINGS) == []

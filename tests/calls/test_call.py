@@ -239,8 +239,8 @@ def test_a_finished_call_keeps_nothing_and_makes_no_cycle(call, handle, fails):
     until(lambda: [collect(), alive()][1] is None)
 
 
-def test_a_bool_is_a_timeout(call, handle):
-    with pytest.raises(DeadlineError):
+def test_a_bool_is_no_timeout(call, handle):
+    with pytest.raises(TypeError, match="timeout"):
         call(handle, never_called, timeout=False)
 
 

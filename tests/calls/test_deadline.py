@@ -274,7 +274,7 @@ def test_with_nothing_due_our_threads_never_wake():
         until(lambda: not ours())
         """
     )
-    assert lines == ["lifeguard-deadline"]
+    assert lines == ["lifeguard"]
 
 
 def test_a_lease_that_outlives_an_inner_block_is_still_covered(handle):

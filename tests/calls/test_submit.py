@@ -23,7 +23,7 @@ from lifeguard import (
     deadline,
     submit,
 )
-from lifeguard._calls.workers import PER_RESOURCE
+from lifeguard._calls.job import PER_RESOURCE
 from tests.calls.engine import Engine, never_called
 from tests.waiting import LIMIT, until
 

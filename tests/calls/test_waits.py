@@ -16,7 +16,7 @@ from lifeguard import (
     deadline,
     submit,
 )
-from lifeguard._calls.workers import PER_RESOURCE
+from lifeguard._calls.job import PER_RESOURCE
 from tests.callers import Call
 from tests.calls.engine import WAYS, Engine, in_this_context, never_called, work_under_a_lease
 from tests.waiting import LIMIT, in_thread, until

@@ -287,7 +287,7 @@ def test_close_judges_by_thread_and_aclose_by_task(gone):
         with handle.lease():
             await handle.aclose()
             await asyncio.create_task(other_task())
-        assert gone == ["a"]
+        until(lambda: gone == ["a"])
 
     asyncio.run(main())
 

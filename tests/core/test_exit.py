@@ -185,7 +185,7 @@ SLOW_START = """
         thread.run()  # Python 3.12 starts no thread at exit
 
     if sys.argv[1] == "control":
-        lifeguard._core.exit.finish_starting = lambda seconds: None
+        lifeguard._platform.threads.threads.finish_starting = lambda seconds: None
     threading.Thread.start = start_slowly
     with lifeguard.deadline(60):
         pass

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import tracemalloc
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from lifeguard import BusyError, Handle, Lock, Scope
 from tests.callers import Call
 from tests.children import run_clean
+from tests.waiting import until
 
 pytestmark = pytest.mark.lifeguard(allow=["*"])  # an audit records each of them
 
@@ -48,15 +50,15 @@ def test_keep_ignores_idle_children():
     assert cost(300) == cost(1)
 
 
-def test_deferred_destructors_cost_the_same_each():
-    def cost(count):
-        with Handle(1, None, lock=(lock := Lock())) as handle:
-            lease = handle.lease()
-            for _ in range(count):
-                Handle(1, id, lock=lock).close(wait=False)
-            return calls_made_by(lease.release)
-
-    assert cost(300) < 11 * cost(30)
+def test_destructors_that_wait_for_one_lock_share_one_thread_and_one_turn():
+    lock, threads = Lock(), []
+    with lock:
+        for _ in range(300):
+            Handle(1, lambda _: threads.append(threading.get_ident()), lock=lock).close(wait=False)
+        until(lambda: lock._waiting)
+        assert (lock._waiting, threads) == (1, [])
+    until(lambda: len(threads) == 300)
+    assert len(set(threads)) == 1
 
 
 @pytest.mark.parametrize("obstacle", ["lease", "lock"])
@@ -69,7 +71,7 @@ def test_a_close_that_is_retried_piles_nothing_up(obstacle):
     children = [Handle(1, id, owner=scope, lock=lock) for _ in range(50)]
     with Handle(1, None, lock=lock) as other, Call(children[0] if obstacle == "lease" else other):
         assert bytes_left_by(retry, 100) < 200
-    assert scope.destroyed
+    until(lambda: scope.destroyed)
 
 
 def test_a_handle_in_a_threads_locals_leaves_nothing():

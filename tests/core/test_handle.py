@@ -117,9 +117,12 @@ def test_bad_input_changes_nothing(options, error, gone):
 )
 def test_bad_timeout_changes_nothing(timeout, error, gone):
     with gone("a") as handle:
-        for function in (handle.close, handle.aclose, lifeguard.shutdown, lifeguard.ashutdown):
+        for function in handle.close, lifeguard.shutdown:
             with pytest.raises(error, match="timeout"):
                 function(timeout=timeout)
+        for function in handle.aclose, lifeguard.ashutdown:
+            with pytest.raises(error, match="timeout"):
+                asyncio.run(function(timeout=timeout))
         with pytest.raises(error, match="seconds"):
             lifeguard.set_exit_timeout(timeout)
         assert not handle.closed

@@ -4,7 +4,6 @@ from functools import partial
 import pytest
 
 from lifeguard import BusyError, ClosedError, Handle, Limit, guarded
-from lifeguard._core.sweep import Obstacle
 from tests.callers import Call
 from tests.waiting import LIMIT, in_thread, until
 
@@ -86,21 +85,25 @@ def test_a_destructor_may_lease_an_owner_under_the_same_limit(gone):
 
 def test_a_holder_does_not_wait_for_its_own_place(gone):
     limit = Limit(1)
+    with gone("a", lock=limit) as a:
+        with a.lease():
+            gone("b", lock=limit).close()
+            assert gone == []
+        until(lambda: gone == ["b"])
+
+
+def test_a_holder_does_not_wait_for_a_call_on_a_handle_whose_limit_is_full(gone):
+    limit = Limit(2)
     with gone("a", lock=limit) as a, a.lease():
-        gone("b", lock=limit).close()
-        assert gone == []
-    assert gone == ["b", "a"]
+        with Call(b := gone("b", lock=limit)):
+            b.close(timeout=0)
+        until(lambda: gone == ["b"])
 
 
-def test_a_close_that_gives_up_its_wait_has_not_timed_out(gone, monkeypatch):
-    def end_the_call_after_looking(obstacle, is_mine):
-        answer = is_behind(obstacle, is_mine)
-        call.finish()
-        return answer
-
-    is_behind, limit = Obstacle.is_behind, Limit(2)
-    monkeypatch.setattr(Obstacle, "is_behind", end_the_call_after_looking)
-    with gone("a", lock=limit) as a, a.lease(), Call(b := gone("b", lock=limit)) as call:
+def test_a_branch_takes_no_second_place_so_its_holder_waits_while_one_is_free(gone):
+    limit = Limit(3)
+    a, b = gone("a", lock=limit), gone("b", lock=limit)
+    with a, (lease := a.lease()), lease.branch(), Call(b, cancellable=True):
         b.close()
         assert gone == ["b"]
 
@@ -111,7 +114,7 @@ def test_a_destructor_takes_a_place(gone):
         with pytest.raises(BusyError, match="lock of 'b' is held by thread 'caller'"):
             Handle(1, lambda _: inside.set(), name="b", lock=limit).close(timeout=0.01)
         assert not inside.is_set()
-    assert inside.is_set()
+    assert inside.wait(LIMIT)
 
 
 def test_holders_that_fill_it_do_not_wait_for_each_other_to_close(gone):
@@ -124,4 +127,4 @@ def test_holders_that_fill_it_do_not_wait_for_each_other_to_close(gone):
     with gone("a", lock=limit) as handle:
         for each in [in_thread(close_a_temporary) for _ in range(2)]:
             each.result(LIMIT)
-    assert gone.count("temporary") == 2
+    until(lambda: gone.count("temporary") == 2)

@@ -80,7 +80,7 @@ def test_timeout_covers_the_lock(gone):
         with pytest.raises(BusyError, match="lock of 'idle' is held by thread 'caller'"):
             gone("idle", lock=lock).close(timeout=0.01)
         assert gone == []
-    assert gone == ["idle", "busy"]
+    until(lambda: sorted(gone) == ["busy", "idle"])
 
 
 def test_closing_a_share_does_not_need_the_lock(gone):
@@ -109,12 +109,13 @@ def test_collector_defers_to_any_holder(gone):
         with Call(busy):
             gone("a", lock=lock, warn=False)
             assert gone == []
+        until(lambda: gone)
         with lock:
             with busy.lease():
                 for _ in range(2000):
                     gone("b", lock=lock, warn=False)
             assert gone == ["a"]
-        assert gone == ["a"] + ["b"] * 2000
+        until(lambda: gone == ["a"] + ["b"] * 2000)
 
 
 def test_cancel_hook_runs_without_the_lock(gone):

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from lifeguard import Handle, Limit, Lock
-from lifeguard._core import waiting
+from lifeguard._core import wait as waiting
 from tests.callers import Call
 from tests.children import run
 from tests.waiting import LIMIT, in_thread, until

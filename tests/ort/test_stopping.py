@@ -29,8 +29,7 @@ def blocked_executor():
 
 
 def our_threads():
-    ours = "lifeguard-deadline", "lifeguard-run", "lifeguard-urgent"
-    return [thread.name for thread in threading.enumerate() if thread.name in ours]
+    return [thread for thread in threading.enumerate() if thread.name == "lifeguard"]
 
 
 def test_cancel_stops_the_current_runs_only(slow):
@@ -82,7 +81,7 @@ def test_a_near_deadline_overtakes_far_ones_on_the_same_thread(slow):
     until_running(3)
     with pytest.raises(DeadlineError):
         slow.run(None, FOREVER, timeout=0.01)
-    until(lambda: our_threads().count("lifeguard-deadline") == 1)
+    until(lambda: len(our_threads()) == 3 + 1)  # the runs, and the one timer
     assert not any(run.done() for run in far)
 
 

@@ -14,6 +14,7 @@ from itertools import groupby
 
 from lifeguard._calls.timer import timer
 from lifeguard._calls.workers import workers
+
 from lifeguard._gate import invariants
 from lifeguard._gate.twin import graph
 

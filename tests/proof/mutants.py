@@ -8,8 +8,9 @@ import inspect
 import textwrap
 from contextlib import suppress
 
-import lifeguard
 from lifeguard._calls.repeater import Repeater
+
+import lifeguard
 from lifeguard._gate import gate
 from lifeguard._gate.terms import PIN
 from lifeguard._gate.twin import graph, leases, objects, records

@@ -1,4 +1,5 @@
 import asyncio
+import ctypes
 from contextvars import Context
 from types import SimpleNamespace
 
@@ -6,19 +7,20 @@ import pytest
 
 from lifeguard import ClosedError, Handle, Library, Scope, adopt
 from tests.callers import Call
+from tests.platforms import C_LIBRARY
 from tests.waiting import LIMIT, in_thread
 
 
-def test_it_owns_what_the_factory_made_without_an_owner(path):
+def test_it_owns_what_the_factory_made_without_an_owner():
     def factory():
-        made = SimpleNamespace(first=Handle("first", gone.append), library=Library(path))
+        made = SimpleNamespace(first=Handle("first", gone.append), library=Library.wrap(c_library))
         made.child = Handle("child", gone.append, owner=made.first)
         made.owned = Handle("owned", gone.append, owner=scope)
         # An empty context, as a free-threaded Python gives a new thread a copy of ours.
         made.elsewhere = in_thread(Context().run, Handle, "elsewhere", gone.append).result(LIMIT)
         return made
 
-    gone = []
+    gone, c_library = [], ctypes.CDLL(C_LIBRARY)
     with Scope() as scope:
         with adopt(factory, close=lambda _: gone.append("result")) as whole:
             made = whole.lease().value

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any, Literal, TypeVar, cast
 
+from ..._core.arguments import runs_later, wrong_type
 from ..._core.handle import Handle, HandleLike
 from ..._core.lock import Limit, Lock
-from ..._core.options import runs_later, wrong_type
 from .family import Family, closeable_role
 from .forwarding import Proxy
 

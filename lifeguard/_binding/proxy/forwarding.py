@@ -10,13 +10,11 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from types import MethodType, ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from ..._core.guarded import guarded
-from ..._core.handle import Closeable, Handle
-
-if TYPE_CHECKING:
-    from .family import Member
+from ..._core.closeable import Closeable
+from ..._core.handle import Handle
+from ..guarded import guarded
 
 # Results of these types are returned with no further look.
 _DATA = frozenset({type(None), bool, bytes, dict, float, int, list, str, tuple})
@@ -38,7 +36,7 @@ _NOT_FORWARDED = frozenset(
 class Proxy:
     __slots__ = ("__weakref__", "_lifeguard_member", "_lifeguard_parent", "handle")
     handle: Handle[Any]
-    _lifeguard_member: Member
+    _lifeguard_member: Any  # its `family.Member`
     _lifeguard_parent: Proxy | None  # a child keeps its parent from being dropped
 
     def __getattr__(self, name: str) -> Any:

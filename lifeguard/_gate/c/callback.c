@@ -65,9 +65,13 @@ call_method(PyObject *function, PyObject *weak, PyObject *const *args, Py_ssize_
 static PyObject *
 run(Callback *self, PyObject *function, PyObject *const *args, Py_ssize_t count)
 {
+    if (Py_EnterRecursiveCall(" in a callback")) {
+        return NULL;
+    }
     PyObject *result = self->instance == Py_None
                            ? PyObject_Vectorcall(function, args, count, NULL)
                            : call_method(function, self->instance, args, count);
+    Py_LeaveRecursiveCall();
     if (result != NULL && (PyObject *)Py_TYPE(result) != self->usual &&
         (self->check == Py_None || status_of(PyObject_CallOneArg(self->check, result)) < 0)) {
         Py_CLEAR(result);

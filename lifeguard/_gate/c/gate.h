@@ -25,6 +25,8 @@ enum { OPEN, CLOSED, DESTROYING, ENDING, DONE };
 enum { MOST_OVERLAPS = 8 };
 enum { DETACHED = 1, TRANSFERRED, INHERITED, ABANDONED };
 enum { ROLE_CALL, ROLE_PIN, ROLE_CALLBACK, ROLE_CLEANUP, ROLE_HOOK };
+enum { ALONE, OWNED, GRACEFUL };
+enum { READY, GONE, LEASED, CLAIMED, NEEDED };
 enum { RELINKED, CYCLE, REFUSED };
 enum { NEED, NEED_EVEN_IF_CLOSED, OWNER, TRANSFER };
 
@@ -91,7 +93,8 @@ typedef struct Node Node;
 typedef struct Edge {
     Link link; /* among the dependants of `to`, until `from` is DONE */
     Node *from, *to;
-    struct Edge *older; /* the next of the needs of `from` */
+    struct Edge *older;   /* the next of the needs of `from` */
+    struct Edge **source; /* of a need: the field that points to it */
 } Edge;
 
 typedef struct {
@@ -114,7 +117,7 @@ struct Node {
     int count;
     unsigned generation;
     char state, skip, forked, reuse, tracked, keeps_alive, off_loop, dispatched;
-    char overlaps;
+    char retires, promised, overlaps;
     char seen; /* within one transition */
 };
 
@@ -126,7 +129,7 @@ typedef struct {
     PyObject *handle, *on_cancel, *hook, *view, *holder, *note, *kept, *waiters, *weak_references;
     uint64_t call;
     unsigned generation;
-    char role, state, place, counts, cancelled, by_task, is_slots;
+    char role, state, place, counts, cancelled, by_task, is_bound, is_leader;
     char garbage;  /* the collector is about to clear what it refers to: hand none of that out */
     char finished; /* nothing is left for its deallocation to release */
 } Lease;
@@ -212,6 +215,7 @@ typedef struct {
 
 int start_transitions(void);
 void take_waiters(Transition *transition, PyObject **waiters);
+int call_whole(PyObject *function, PyObject *const *args, size_t count);
 int call_waiters(Transition *transition, int how);
 Error set_aside(void);
 void bring_back(Error error);
@@ -241,6 +245,8 @@ status_of(PyObject *result)
 
 void inherit_node(Node *node);
 void free_edges(Edge *edge);
+void append(PyObject **list, PyObject *item);
+void append_hold(PyObject **list, Lease *lease);
 
 static inline Node *
 current(Node *node)
@@ -293,6 +299,10 @@ void leave_lock(Transition *transition, Lease *lease);
 int is_in_line(Transition *transition, Lease *lease);
 extern PyMethodDef lease_functions[], graph_functions[], object_functions[];
 
+/* lock.c: call this within a transition of all ----------------------------------------------- */
+
+PyObject *places_if_full(Lock *lock);
+
 /* objects.c --------------------------------------------------------------------------------- */
 
 extern int audited;
@@ -304,9 +314,10 @@ Node *node_of(Handle *handle);
 
 /* module.c ---------------------------------------------------------------------------------- */
 
-extern PyObject *call_function, *current_request, *identify;
-extern PyObject *cover_name, *dropped_name, *function_name, *handle_name, *handoff_name,
-    *on_cancel_name;
+/* Set once, with the policy. */
+extern PyObject *call_function, *canceller, *heap_pop, *heap_push, *identify;
+extern PyObject *policy_aside, *policy_as_collector, *policy_disarm, *policy_dropped;
+extern PyObject *cover_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
 
 /* Check the positional arguments of a function: N is a node, n a node or None, O anything. */
 int check_arguments(const char *types, PyObject *const *args, Py_ssize_t count);

@@ -14,15 +14,50 @@
 static Link registry = {&registry, &registry};
 
 static Edge *
-new_edge(Node *from, PyObject *to, Edge *older)
+new_edge(Node *from, PyObject *to)
 {
     Edge *edge = PyMem_New(Edge, 1);
     if (edge == NULL) {
-        free_edges(older);
         return (Edge *)PyErr_NoMemory();
     }
-    *edge = (Edge){{NULL, NULL}, from, (Node *)Py_NewRef(to), older};
+    *edge = (Edge){{NULL, NULL}, from, (Node *)Py_NewRef(to), NULL, NULL};
     return edge;
+}
+
+/* Make an edge the newest of a list of needs. */
+static void
+push_need(Edge **needs, Edge *edge)
+{
+    if ((edge->older = *needs) != NULL) {
+        edge->older->source = &edge->older;
+    }
+    edge->source = needs;
+    *needs = edge;
+}
+
+/* Take an edge from `node` to `old` out of its needs. It is in two lists, which are searched by
+ * turns, so that it costs as much as the shorter. */
+static Edge *
+pop_need(Node *node, Node *old)
+{
+    Edge *need = node->needs, *found = NULL;
+    for (Link *at = old->dependants.next; !found && need && at != &old->dependants; at = at->next) {
+        Edge *dependant = ITEM(Edge, link, at);
+        if (need->to == old) {
+            found = need;
+        }
+        else if (dependant->from == node && dependant != node->owner) {
+            found = dependant;
+        }
+        need = need->older;
+    }
+    if (found != NULL) {
+        if ((*found->source = found->older) != NULL) {
+            found->older->source = found->source;
+        }
+        found->older = NULL;
+    }
+    return found;
 }
 
 static int
@@ -68,11 +103,14 @@ link_node(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     }
     Edge *owner_edge = NULL, *need_edges = NULL;
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(needs); i++) {
-        if (!(need_edges = new_edge(node, PySequence_Fast_GET_ITEM(needs, i), need_edges))) {
+        Edge *edge = new_edge(node, PySequence_Fast_GET_ITEM(needs, i));
+        if (edge == NULL) {
+            free_edges(need_edges);
             return NULL;
         }
+        push_need(&need_edges, edge);
     }
-    if (owner != Py_None && !(owner_edge = new_edge(node, owner, NULL))) {
+    if (owner != Py_None && !(owner_edge = new_edge(node, owner))) {
         free_edges(need_edges);
         return NULL;
     }
@@ -84,7 +122,9 @@ link_node(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
             node->state = CLOSED;
         }
         node->owner = owner_edge;
-        node->needs = need_edges;
+        if ((node->needs = need_edges) != NULL) {
+            need_edges->source = &node->needs;
+        }
         EACH_EDGE(edge, node) {
             ring_append(&edge->to->dependants, &edge->link);
         }
@@ -123,6 +163,38 @@ forget_seen(PyObject *list)
     }
 }
 
+enum { ABOVE, BELOW };
+
+/* The searches below try each of two ways with a budget of edges, which grows until one suffices. */
+#define EACH_BUDGET(budget) for (size_t budget = 16;; budget *= 4)
+
+/* Visit a node and all that is above or below it. Returns 1, or 0 if the budget ran out, or -1. */
+static int
+reach(PyObject *found, Node *start, int direction, size_t budget)
+{
+    int status = visit(found, start);
+    for (Py_ssize_t i = 0; status == 0 && i < PyList_GET_SIZE(found); i++) {
+        Node *each = (Node *)PyList_GET_ITEM(found, i);
+        if (direction == ABOVE) {
+            EACH_EDGE(edge, each) {
+                if (budget-- == 0) {
+                    return 0;
+                }
+                status |= visit(found, edge->to);
+            }
+        }
+        else {
+            EACH(at, &each->dependants) {
+                if (budget-- == 0) {
+                    return 0;
+                }
+                status |= visit(found, ITEM(Edge, link, at)->from);
+            }
+        }
+    }
+    return status < 0 ? -1 : 1;
+}
+
 /* Out of memory, the answer is yes, which is the safe one for both callers. */
 static int
 depends_on(Node *node, Node *target)
@@ -130,21 +202,22 @@ depends_on(Node *node, Node *target)
     if (node == target || ring_is_empty(&target->dependants)) {
         return node == target;
     }
-    PyObject *queue = PyList_New(0);
-    int status = queue ? visit(queue, node) : -1;
-    for (Py_ssize_t i = 0; status == 0 && !target->seen && i < PyList_GET_SIZE(queue); i++) {
-        Node *each = (Node *)PyList_GET_ITEM(queue, i);
-        EACH_EDGE(edge, each) {
-            status |= visit(queue, edge->to);
+    EACH_BUDGET(budget) {
+        for (int direction = ABOVE; direction <= BELOW; direction++) {
+            PyObject *found = PyList_New(0);
+            Node *start = direction == ABOVE ? node : target;
+            int status = found ? reach(found, start, direction, budget) : -1;
+            int is_found = status < 0 || (node->seen && target->seen);
+            if (found != NULL) {
+                forget_seen(found);
+                Py_DECREF(found);
+            }
+            PyErr_Clear();
+            if (is_found || status == 1) {
+                return is_found;
+            }
         }
     }
-    int found = status < 0 || target->seen;
-    if (queue != NULL) {
-        forget_seen(queue);
-        Py_DECREF(queue);
-    }
-    PyErr_Clear();
-    return found;
 }
 
 static PyObject *
@@ -157,7 +230,7 @@ relink(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     long kind = PyLong_AsLong(args[3]), answer = RELINKED;
     Edge *added = NULL, *removed = NULL;
     PyObject *destroy = NULL, *handle = NULL;
-    if (PyErr_Occurred() || (new != NULL && !(added = new_edge(node, args[2], NULL)))) {
+    if (PyErr_Occurred() || (new != NULL && !(added = new_edge(node, args[2])))) {
         return NULL;
     }
 
@@ -170,17 +243,9 @@ relink(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
         answer = CYCLE;
     }
     else if (kind == NEED || kind == NEED_EVEN_IF_CLOSED) {
-        for (Edge **at = &node->needs; old != NULL && *at != NULL; at = &(*at)->older) {
-            if ((*at)->to == old) {
-                removed = *at;
-                *at = removed->older;
-                removed->older = NULL;
-                break;
-            }
-        }
+        removed = old ? pop_need(node, old) : NULL;
         if (added != NULL) {
-            added->older = node->needs;
-            node->needs = added;
+            push_need(&node->needs, added);
         }
     }
     else {
@@ -214,6 +279,7 @@ close_node(Transition *transition, Node *node)
 {
     if (current(node)->state == OPEN) {
         node->state = CLOSED;
+        take_waiters(transition, &node->waiters);
     }
     /* A lease that is only in line frees no place, so turning it away admits no other. */
     if (node->lock != NULL) {
@@ -231,6 +297,17 @@ by_age(const void *one, const void *other)
     return (*(Node *const *)one)->serial < (*(Node *const *)other)->serial ? -1 : 1;
 }
 
+static int
+has_calls(Node *node)
+{
+    EACH(at, &node->leases) {
+        if (ITEM(Lease, on_node, at)->role == ROLE_CALL) {
+            return 1;
+        }
+    }
+    return 0;
+}
+
 static PyObject *
 mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
@@ -240,6 +317,7 @@ mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
         return NULL;
     }
     int status = 0, in_order = 1;
+    long how_far = PyLong_AsLong(args[1]);
     Py_ssize_t previous = 0;
 
     Transition transition = begin(NULL);
@@ -251,7 +329,7 @@ mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
         close_node(&transition, node);
         in_order &= previous < node->serial;
         previous = node->serial;
-        if (args[1] == Py_True) {
+        if (how_far == OWNED || (how_far == GRACEFUL && !(node->retires && has_calls(node)))) {
             EACH(at, &node->dependants) {
                 Edge *edge = ITEM(Edge, link, at);
                 status |= edge == edge->from->owner ? visit(found, edge->from) : 0;
@@ -268,6 +346,31 @@ mark(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
         Py_CLEAR(found);
     }
     return found;
+}
+
+static PyObject *
+obstacle(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("N", args, count) < 0) {
+        return NULL;
+    }
+    Transition transition = begin(NULL);
+    Node *node = current((Node *)args[0]);
+    int reason = node->state == DESTROYING                        ? CLAIMED
+                 : node->count > 0                                ? LEASED
+                 : node->state == DONE || node->skip == ABANDONED ? GONE
+                 : !ring_is_empty(&node->dependants)              ? NEEDED
+                                                                  : READY;
+    PyObject *leases = PyList_New(0);
+    EACH(at, &node->leases) {
+        if (ITEM(Lease, on_node, at)->state == HELD) {
+            append_hold(&leases, ITEM(Lease, on_node, at));
+        }
+    }
+    PyObject *places =
+        node->lock && node->state == CLOSED ? places_if_full(node->lock) : PyList_New(0);
+    end(&transition);
+    return Py_BuildValue("iNN", reason, leases, places);
 }
 
 /* Returns the destructor to call, if any, through `destructor`. */
@@ -317,7 +420,7 @@ finish(Node *node, Lease *lease, int claimed)
     if (claimed) {
         node->state = ENDING;
     }
-    int is_done = node->state == ENDING && node->count == 0;
+    int was_done = node->state == DONE, is_done = node->state == ENDING && node->count == 0;
     if (is_done) {
         EACH_EDGE(edge, node) {
             ring_remove(&edge->link);
@@ -343,7 +446,7 @@ finish(Node *node, Lease *lease, int claimed)
     for (size_t i = 0; i < Py_ARRAY_LENGTH(garbage); i++) {
         Py_XDECREF(garbage[i]);
     }
-    return call_waiters(&transition, WAKE_HERE) < 0 ? -1 : is_done;
+    return call_waiters(&transition, WAKE_HERE) < 0 ? -1 : was_done || is_done;
 }
 
 static int
@@ -394,61 +497,82 @@ destroy_node(Node *node, PyObject *failures, Lock *lock)
 static PyObject *
 destroy(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    int destroyed =
-        check_arguments("NO", args, count) < 0 ? -1 : destroy_node((Node *)args[0], args[1], NULL);
-    return destroyed < 0 ? NULL : PyBool_FromLong(destroyed);
+    if (check_arguments("NOO", args, count) < 0) {
+        return NULL;
+    }
+    Node *node = (Node *)args[0];
+    int is_done = destroy_node(node, args[1], args[2] == Py_True ? node->lock : NULL);
+    return is_done < 0 ? NULL : PyBool_FromLong(is_done);
 }
 
-/* Put a node in its place in a list that is oldest first, unless it is there. */
-static int
-enqueue(PyObject *queue, Node *node)
+static Node *
+last_of(PyObject *list)
 {
-    Py_ssize_t low = 0, high = PyList_GET_SIZE(queue);
-    while (low < high) {
-        Py_ssize_t middle = low + (high - low) / 2;
-        Node *other = (Node *)PyList_GET_ITEM(queue, middle);
-        if (other == node) {
-            return 0;
+    Py_ssize_t size = PyList_GET_SIZE(list);
+    return size ? (Node *)PyList_GET_ITEM(list, size - 1) : NULL;
+}
+
+/* Move the newest freed node to the queue, unless one there is newer. Its repeats are dropped. */
+static int
+promote(PyObject *queue, PyObject *freed)
+{
+    while (PyList_GET_SIZE(freed) > 0) {
+        Node *newest = (Node *)PyList_GET_ITEM(freed, 0), *last = last_of(queue);
+        if (last != NULL && last->serial > newest->serial) {
+            break;
         }
-        if (other->serial < node->serial) {
-            low = middle + 1;
-        }
-        else {
-            high = middle;
+        if ((last != newest && PyList_Append(queue, (PyObject *)newest) < 0) ||
+            status_of(PyObject_CallOneArg(heap_pop, freed)) < 0) {
+            return -1;
         }
     }
-    return PyList_Insert(queue, low, (PyObject *)node);
+    return 0;
 }
 
-/* The queue is the caller's alone, so it stays as it is while a destructor runs. */
+/* The edges of a node that is DONE no longer change. */
+static int
+push_freed(PyObject *freed, Node *node)
+{
+    EACH_EDGE(edge, node) {
+        Transition transition = begin(NULL);
+        int is_due = is_freed(edge->to);
+        end(&transition);
+        PyObject *args[] = {freed, (PyObject *)edge->to};
+        if (is_due && status_of(PyObject_Vectorcall(heap_push, args, 2, NULL)) < 0) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
+/* Only the caller changes the lists, so they stay as they are while a destructor runs. They hold
+ * only nodes, which is not checked: a sweep may come back once for each of them. */
 static PyObject *
 sweep(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    if (check_arguments("OO", args, count) < 0 || check_nodes(args[0]) < 0) {
+    if (check_arguments("OOOO", args, count) < 0) {
         return NULL;
     }
-    PyObject *queue = args[0];
-    int status = PyList_CheckExact(queue);
-    while (status > 0 && PyList_GET_SIZE(queue) > 0) {
-        Py_ssize_t last = PyList_GET_SIZE(queue) - 1;
-        Node *node = (Node *)PyList_GET_ITEM(queue, last);
+    PyObject *queue = args[0], *freed = args[1], *done = OR_NULL(args[2]);
+    if (!PyList_Check(queue) || !PyList_Check(freed)) {
+        return PyErr_Format(PyExc_TypeError, "not lists of nodes");
+    }
+    Node *node;
+    while (promote(queue, freed) == 0 && (node = last_of(queue)) != NULL) {
         Transition transition = begin(node);
-        int is_simple = !node->dispatched && !node->off_loop;
+        int is_done = node->state == DONE, is_simple = !node->dispatched && !node->off_loop;
         end(&transition);
-        if ((status = is_simple ? destroy_node(node, args[1], node->lock) : 0) <= 0) {
+        if (!is_done && (!is_simple || destroy_node(node, args[3], node->lock) <= 0)) {
             break;
         }
-        Py_SET_SIZE(queue, last); /* its reference to the node is now ours */
-        transition = begin(NULL);
-        EACH_EDGE(edge, node) {
-            if (status > 0 && is_freed(edge->to) && enqueue(queue, edge->to) < 0) {
-                status = -1;
-            }
+        if (push_freed(freed, node) < 0 || (done && PyList_Append(done, (PyObject *)node) < 0)) {
+            break;
         }
-        end(&transition);
-        Py_DECREF(node);
+        if (PyList_SetSlice(queue, PyList_GET_SIZE(queue) - 1, PY_SSIZE_T_MAX, NULL) < 0) {
+            break;
+        }
     }
-    return status < 0 ? NULL : Py_NewRef(Py_None);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
 static int
@@ -521,9 +645,9 @@ abandon(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 }
 
 static int
-leave_with(Lease *lease, Node *node, PyObject *old)
+leave_with(Lease *lease, PyObject *old)
 {
-    if (lease->state != HELD || lease->node == NULL || !depends_on(lease->node, node)) {
+    if (lease->state != HELD) {
         return 0;
     }
     if (lease->kept == NULL && (lease->kept = PyList_New(0)) == NULL) {
@@ -532,23 +656,56 @@ leave_with(Lease *lease, Node *node, PyObject *old)
     return PyList_Append(lease->kept, old);
 }
 
+#define EACH_HELD(at)                                                                             \
+    for (size_t ring = 0; ring <= STRIPES; ring++)                                                \
+    EACH(at, ring < STRIPES ? &stripes[ring].leases : &acting_leases)
+
+/* These two return 1, or 0 if that way is over the budget, or -1. */
+static int
+leave_by_dependants(Node *node, PyObject *old, size_t budget)
+{
+    PyObject *found = PyList_New(0);
+    if (found == NULL) {
+        return -1;
+    }
+    int status = reach(found, node, BELOW, budget);
+    forget_seen(found);
+    for (Py_ssize_t i = 0; status == 1 && i < PyList_GET_SIZE(found); i++) {
+        Node *each = current((Node *)PyList_GET_ITEM(found, i));
+        EACH(at, &each->leases) {
+            status |= leave_with(ITEM(Lease, on_node, at), old);
+        }
+    }
+    Py_DECREF(found);
+    return status;
+}
+
+static int
+leave_by_leases(Node *node, PyObject *old, size_t budget)
+{
+    EACH_HELD(at) {
+        if (budget-- == 0) {
+            return 0;
+        }
+    }
+    EACH_HELD(at) {
+        Lease *lease = ITEM(Lease, in_process, at);
+        if (lease->node && depends_on(lease->node, node) && leave_with(lease, old) < 0) {
+            return -1;
+        }
+    }
+    return 1;
+}
+
 static int
 leave_with_leases(Node *node, PyObject *old)
 {
-    int status = 0;
-    if (ring_is_empty(&node->dependants)) {
-        EACH(at, &node->leases) {
-            status = status < 0 ? status : leave_with(ITEM(Lease, on_node, at), node, old);
-        }
-        return status;
-    }
-    for (size_t i = 0; i <= STRIPES; i++) {
-        Link *ring = i < STRIPES ? &stripes[i].leases : &acting_leases;
-        EACH(at, ring) {
-            status = status < 0 ? status : leave_with(ITEM(Lease, in_process, at), node, old);
+    EACH_BUDGET(budget) {
+        int status = leave_by_dependants(node, old, budget);
+        if (status != 0 || (status = leave_by_leases(node, old, budget)) != 0) {
+            return status;
         }
     }
-    return status;
 }
 
 static PyObject *
@@ -607,6 +764,7 @@ PyMethodDef graph_functions[] = {
     {"link", METHOD(link_node), METH_FASTCALL, NULL},
     {"mark", METHOD(mark), METH_FASTCALL, NULL},
     {"nodes", METHOD(nodes), METH_NOARGS, NULL},
+    {"obstacle", METHOD(obstacle), METH_FASTCALL, NULL},
     {"relink", METHOD(relink), METH_FASTCALL, NULL},
     {"replace", METHOD(replace), METH_FASTCALL, NULL},
     {"sweep", METHOD(sweep), METH_FASTCALL, NULL},

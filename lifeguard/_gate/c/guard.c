@@ -67,6 +67,7 @@ lease_plainly(PyObject *handle, Lease **earlier, Py_ssize_t count, PyObject **va
     Lock *lock = node ? lock_to_take(node, earlier, count) : NULL;
     Lease *lease = holder ? new_lease(node, ROLE_CALL, lock, handle, holder) : NULL;
     if (lease != NULL) {
+        lease->is_bound = 1;
         Transition transition = begin_for(lease);
         int is_plain = admit(&transition, lease, 1) && lease->place != IN_LINE && !node->tracked &&
                        !audited;
@@ -115,9 +116,10 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
             Py_DECREF(handle);
         }
     }
-    if (is_plain && !failed) {
+    if (is_plain && !failed && !(failed = Py_EnterRecursiveCall(" in a guarded function"))) {
         size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
         result = PyObject_Vectorcall(self->function, values + 1, offered, keywords);
+        Py_LeaveRecursiveCall();
     }
     while (taken > 0) {
         if (leave_block(leases[--taken]) < 0) {

@@ -175,6 +175,7 @@ enter(Transition *transition, Lease *lease, PyObject *holder)
         leave_lock(transition, lease);
     }
     lease->holder = holder;
+    lease->is_bound = 1;
     if (lease->lock != NULL && (lease->place == NO_PLACE || lease->place == IN_LINE)) {
         request(transition, lease);
     }
@@ -234,12 +235,12 @@ bypass_lock(PyObject *Py_UNUSED(module), PyObject *object)
 }
 
 static int
-is_chosen(Lease *lease, Lease *slots)
+is_chosen(Lease *lease, Lease *leader)
 {
-    if (slots->node == lease->node) {
-        return lease->call == slots->call;
+    if (leader->node == lease->node) {
+        return lease->call == leader->call;
     }
-    PyObject *holder = slots->state == HELD ? slots->holder : NULL;
+    PyObject *holder = leader->state == HELD ? leader->holder : NULL;
     return holder != NULL && shares_stack(lease->holder, holder) &&
            PyTuple_GET_ITEM(lease->holder, HOLDER_TASK) == PyTuple_GET_ITEM(holder, HOLDER_TASK);
 }
@@ -274,7 +275,7 @@ cancel(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     int again = args[2] == Py_True, status = 0;
     Transition transition = begin(NULL);
     current(node);
-    if (one != NULL && !one->is_slots) { /* with no search, since a queue can be long */
+    if (one != NULL && !one->is_leader) { /* with no search, since a queue can be long */
         status = one->generation == generation ? flag(one, again, hooks) : 0;
     }
     else {
@@ -359,10 +360,23 @@ unwatch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
     return PyErr_Occurred() ? NULL : PyBool_FromLong(removed);
 }
 
+static PyObject *
+notify(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+    if (check_arguments("N", args, count) < 0) {
+        return NULL;
+    }
+    Transition transition = begin(NULL);
+    take_waiters(&transition, waiters_of(args[0]));
+    end(&transition);
+    return call_waiters(&transition, WAKE_HERE) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 PyMethodDef lease_functions[] = {
     {"acting", METHOD(acting), METH_NOARGS, NULL},
     {"bypass_lock", METHOD(bypass_lock), METH_O, NULL},
     {"cancel", METHOD(cancel), METH_FASTCALL, NULL},
+    {"notify", METHOD(notify), METH_FASTCALL, NULL},
     {"unwatch", METHOD(unwatch), METH_FASTCALL, NULL},
     {"watch", METHOD(watch), METH_FASTCALL, NULL},
     {0},

@@ -122,6 +122,37 @@ lock_holders(Lock *self, PyObject *Py_UNUSED(ignored))
     return found;
 }
 
+PyObject *
+places_if_full(Lock *lock)
+{
+    PyObject *places = PyList_New(0), *place = NULL;
+    if (current_lock(lock)->taken < lock->places) {
+        return places;
+    }
+    EACH(at, &lock->granted) {
+        Lease *lease = ITEM(Lease, in_lock, at);
+        if (lease->place == OWN_PLACE) {
+            Py_XSETREF(place, PyList_New(0));
+            append(&places, place);
+        }
+        append_hold(&place, lease);
+        if (place == NULL) {
+            Py_CLEAR(places);
+        }
+    }
+    Py_XDECREF(place);
+    return places;
+}
+
+static PyObject *
+lock_places_if_full(Lock *self, PyObject *Py_UNUSED(ignored))
+{
+    Transition transition = begin(NULL);
+    PyObject *places = places_if_full(self);
+    end(&transition);
+    return places;
+}
+
 static PyObject *
 lock_waiting(Lock *self, void *Py_UNUSED(closure))
 {
@@ -153,6 +184,7 @@ lock_dealloc(Lock *self)
 static PyMethodDef lock_methods[] = {
     {"__enter__", METHOD(lock_enter), METH_NOARGS, "__enter__($self, /)\n--\n\n"},
     {"__exit__", METHOD(lock_exit), METH_FASTCALL, "__exit__($self, /, *exc_info)\n--\n\n"},
+    {"_places_if_full", METHOD(lock_places_if_full), METH_NOARGS, NULL},
     {"_holders", METHOD(lock_holders), METH_NOARGS, NULL},
     {0},
 };

@@ -2,8 +2,9 @@
 
 #include "gate.h"
 
-PyObject *call_function, *current_request, *identify;
-PyObject *cover_name, *dropped_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
+PyObject *call_function, *canceller, *heap_pop, *heap_push, *identify;
+PyObject *policy_aside, *policy_as_collector, *policy_disarm, *policy_dropped;
+PyObject *cover_name, *function_name, *handle_name, *handoff_name, *on_cancel_name;
 
 int
 check_arguments(const char *types, PyObject *const *args, Py_ssize_t count)
@@ -21,11 +22,47 @@ check_arguments(const char *types, PyObject *const *args, Py_ssize_t count)
     return -1;
 }
 
+/* The gate's state is the process's, but a legacy subinterpreter gets a copy of this module. Its
+ * exit would close every other interpreter's handles, so only the first may use the gate. */
+static PyObject *
+claim_interpreter(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    static int64_t first = -1;
+    int64_t here = PyInterpreterState_GetID(PyInterpreterState_Get());
+    if (first != -1 && first != here) {
+        return PyErr_Format(PyExc_ImportError, "another interpreter is using lifeguard's C gate");
+    }
+    first = here;
+    Py_RETURN_NONE;
+}
+
+static PyObject *
+import(const char *module_name, const char *name)
+{
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *object = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return object;
+}
+
 /* Called once, as lifeguard is imported. */
 static PyObject *
 set_policy(PyObject *Py_UNUSED(module), PyObject *given)
 {
-    if ((plain_options = PyObject_GetAttrString(given, "PLAIN")) == NULL) {
+    if (!(call_function = import("operator", "call")) || !(heap_pop = import("heapq", "heappop")) ||
+        !(heap_push = import("heapq", "heappush")) ||
+        !(identify = import("lifeguard._gate.holder", "identify")) ||
+        !(plain_options = PyObject_GetAttrString(given, "PLAIN")) ||
+        !(canceller = PyObject_GetAttrString(given, "canceller")) ||
+        !(policy_aside = PyObject_GetAttrString(given, "aside")) ||
+        !(policy_as_collector = PyObject_GetAttrString(given, "as_collector")) ||
+        !(policy_disarm = PyObject_GetAttrString(given, "disarm")) ||
+        !(policy_dropped = PyObject_GetAttrString(given, "dropped")) ||
+        !(cover_name = PyUnicode_InternFromString("_cover")) ||
+        !(function_name = PyUnicode_InternFromString("function")) ||
+        !(handle_name = PyUnicode_InternFromString("handle")) ||
+        !(handoff_name = PyUnicode_InternFromString("handoff")) ||
+        !(on_cancel_name = PyUnicode_InternFromString("on_cancel"))) {
         return NULL;
     }
     policy = Py_NewRef(given);
@@ -39,6 +76,7 @@ get_current_holder(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 }
 
 static PyMethodDef functions[] = {
+    {"claim_interpreter", METHOD(claim_interpreter), METH_NOARGS, NULL},
     {"current_holder", METHOD(get_current_holder), METH_NOARGS, NULL},
     {"set_policy", METHOD(set_policy), METH_O, NULL},
     {0},
@@ -51,28 +89,10 @@ static PyModuleDef definition = {
     .m_methods = functions,
 };
 
-static PyObject *
-import(const char *module_name, const char *name)
-{
-    PyObject *module = PyImport_ImportModule(module_name);
-    PyObject *object = module ? PyObject_GetAttrString(module, name) : NULL;
-    Py_XDECREF(module);
-    return object;
-}
-
 PyMODINIT_FUNC
 PyInit__c(void)
 {
-    if (!(call_function = import("operator", "call")) ||
-        !(identify = import("lifeguard._gate.holder", "identify")) ||
-        !(current_request = import("lifeguard._gate.request", "current_request")) ||
-        !(cover_name = PyUnicode_InternFromString("_cover")) ||
-        !(dropped_name = PyUnicode_InternFromString("dropped")) ||
-        !(function_name = PyUnicode_InternFromString("function")) ||
-        !(handle_name = PyUnicode_InternFromString("handle")) ||
-        !(handoff_name = PyUnicode_InternFromString("handoff")) ||
-        !(on_cancel_name = PyUnicode_InternFromString("on_cancel")) || start_transitions() < 0 ||
-        start_objects() < 0) {
+    if (start_transitions() < 0 || start_objects() < 0) {
         return NULL;
     }
     PyObject *module = PyModule_Create(&definition);

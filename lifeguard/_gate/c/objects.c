@@ -72,8 +72,9 @@ new_lease(Node *node, int role, Lock *lock, PyObject *handle, PyObject *holder)
     lease->role = (char)role;
     lease->state = WAITING;
     lease->place = NO_PLACE;
-    lease->counts = lease->cancelled = lease->by_task = lease->is_slots = 0;
+    lease->counts = lease->cancelled = lease->by_task = lease->is_leader = 0;
     lease->garbage = lease->finished = 0;
+    lease->is_bound = role != ROLE_CALL;
     return lease;
 }
 
@@ -94,17 +95,8 @@ new_tracked_lease(Node *node, int role, Lock *lock, PyObject *handle, PyObject *
 static int
 disarm(Lease *lease, PyObject *hook, int dropped, Transition *earlier)
 {
-    int status = 0;
-    if (!Py_IsFinalizing()) {
-        Error before = set_aside();
-        status = status_of(POLICY("disarm", "OO", hook, dropped ? Py_False : Py_True));
-        if (status < 0) { /* most likely Ctrl-C: finish the job, then let it through */
-            Error interrupt = set_aside();
-            status_of(POLICY("disarm", "OO", hook, dropped ? Py_False : Py_True));
-            bring_back(interrupt);
-        }
-        bring_back(before);
-    }
+    PyObject *args[] = {hook, dropped ? Py_False : Py_True};
+    int status = Py_IsFinalizing() ? 0 : call_whole(policy_disarm, args, 2);
     Transition transition = begin(NULL);
     leave_lock(earlier, lease);
     end(&transition);
@@ -167,14 +159,14 @@ static PyObject *
 announce(Lease *lease, PyObject *on_cancel, int is_unusual)
 {
     if (on_cancel != NULL && !is_unusual && lease->role == ROLE_CALL) {
-        PyObject *request;
-        if (PyContextVar_Get(current_request, NULL, &request) < 0) {
+        PyObject *current;
+        if (PyContextVar_Get(canceller, NULL, &current) < 0) {
             return give_up(lease);
         }
-        int status = request == Py_None ? 0
-                                        : status_of(PyObject_CallMethodOneArg(request, cover_name,
+        int status = current == Py_None ? 0
+                                        : status_of(PyObject_CallMethodOneArg(current, cover_name,
                                                                               (PyObject *)lease));
-        Py_DECREF(request);
+        Py_DECREF(current);
         if (status < 0) {
             return give_up(lease);
         }
@@ -188,6 +180,18 @@ announce(Lease *lease, PyObject *on_cancel, int is_unusual)
     }
     Py_DECREF(lease);
     return result;
+}
+
+/* The usual hooks are known to be sound without asking the policy. */
+static int
+check_hook(PyObject *hook)
+{
+    const int runs_later = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
+    PyObject *function = PyMethod_Check(hook) ? PyMethod_GET_FUNCTION(hook) : hook;
+    int is_usual = PyFunction_Check(function)
+                       ? !(((PyCodeObject *)PyFunction_GET_CODE(function))->co_flags & runs_later)
+                       : PyCFunction_Check(function);
+    return is_usual ? 0 : status_of(POLICY("check_hook", "(O)", hook));
 }
 
 /* Parse `(*, on_cancel=None, handoff=False)`. */
@@ -214,12 +218,7 @@ lease_options(const char *name, PyObject *const *args, Py_ssize_t count, PyObjec
             return -1;
         }
     }
-    if (*on_cancel != NULL && !PyCallable_Check(*on_cancel)) {
-        PyErr_Format(PyExc_TypeError, "on_cancel must be callable or None, not %s",
-                     Py_TYPE(*on_cancel)->tp_name);
-        return -1;
-    }
-    return 0;
+    return *on_cancel == NULL ? 0 : check_hook(*on_cancel);
 }
 
 /* Lease ------------------------------------------------------------------------------------- */
@@ -315,16 +314,16 @@ lease_branch(Lease *self, PyObject *const *args, Py_ssize_t count, PyObject *key
 }
 
 static PyObject *
-lease_for_slot(Lease *self, PyObject *view)
+lease_lead(Lease *self, PyObject *view)
 {
     Transition transition = begin_for(self);
-    if (self->state == HELD && !self->is_slots) {
+    if (self->state == HELD && !self->is_leader) {
         self->call = ++stripe_of(self->node)->calls;
-        self->is_slots = 1;
+        self->is_leader = 1;
         self->view = Py_XNewRef(OR_NULL(view));
     }
     end(&transition);
-    Py_RETURN_NONE;
+    return Py_NewRef(self);
 }
 
 static PyObject *
@@ -354,7 +353,7 @@ GETTER(cancelled, PyBool_FromLong(self->cancelled))
 GETTER(held, PyBool_FromLong(self->state == HELD))
 GETTER(holder, Py_NewRef(OR_NONE(self->holder)))
 GETTER(in_line, PyBool_FromLong(is_in_line(&transition, self)))
-GETTER(is_slots, PyBool_FromLong(self->is_slots))
+GETTER(is_leader, PyBool_FromLong(self->is_leader))
 
 /* The rest is hidden from the collector, which would otherwise finalize the kept objects while the
  * lease is still held, and clear a holder, note or waiter that the gate may yet hand out. */
@@ -415,7 +414,7 @@ static PyMethodDef lease_methods[] = {
     {"branch", METHOD(lease_branch), METH_FASTCALL | METH_KEYWORDS,
      "branch($self, /, *, on_cancel=None, handoff=False)\n--\n\n"
      "Take a further lease for the same call, even if close has begun."},
-    {"_for_slot", METHOD(lease_for_slot), METH_O, NULL},
+    {"_lead", METHOD(lease_lead), METH_O, NULL},
     {"_set_note", METHOD(lease_set_note), METH_O, NULL},
     {"__class_getitem__", Py_GenericAlias, METH_O | METH_CLASS, NULL},
     {0},
@@ -427,7 +426,7 @@ static PyGetSetDef lease_getset[] = {
     {"_held", (getter)get_held, NULL, NULL, NULL},
     {"_holder", (getter)get_holder, NULL, NULL, NULL},
     {"_in_line", (getter)get_in_line, NULL, NULL, NULL},
-    {"_is_slots", (getter)get_is_slots, NULL, NULL, NULL},
+    {"_is_leader", (getter)get_is_leader, NULL, NULL, NULL},
     {0},
 };
 
@@ -598,7 +597,7 @@ handle_dealloc(Handle *self)
     end(&transition);
     if (is_open && !Py_IsFinalizing()) {
         Error earlier = set_aside();
-        if (status_of(PyObject_CallMethodOneArg(policy, dropped_name, (PyObject *)node)) < 0) {
+        if (call_whole(policy_dropped, (PyObject **)&node, 1) < 0) {
             PyErr_WriteUnraisable((PyObject *)node);
         }
         bring_back(earlier);

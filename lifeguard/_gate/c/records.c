@@ -154,12 +154,20 @@ get_needs(Node *self, void *Py_UNUSED(closure))
 }
 
 /* The items are all alive elsewhere, so dropping the list frees none of them. */
-static void
+void
 append(PyObject **list, PyObject *item)
 {
     if (*list != NULL && (item == NULL || PyList_Append(*list, item) < 0)) {
         Py_CLEAR(*list);
     }
+}
+
+void
+append_hold(PyObject **list, Lease *lease)
+{
+    PyObject *hold = PyTuple_Pack(2, OR_NONE(lease->holder), lease->is_bound ? Py_True : Py_False);
+    append(list, hold);
+    Py_XDECREF(hold);
 }
 
 static PyObject *
@@ -182,17 +190,18 @@ node_dependants(Node *self, PyObject *Py_UNUSED(ignored))
 }
 
 static PyObject *
-node_freed(Node *self, PyObject *Py_UNUSED(ignored))
+node_compare(Node *self, PyObject *other, int operation)
 {
-    Transition transition = begin(NULL);
-    PyObject *found = PyList_New(0);
-    EACH_EDGE(edge, self) {
-        if (is_freed(edge->to)) {
-            append(&found, (PyObject *)edge->to);
-        }
+    if (operation != Py_LT || !PyObject_TypeCheck(other, &NodeType)) {
+        Py_RETURN_NOTIMPLEMENTED;
     }
-    end(&transition);
-    return found;
+    return PyBool_FromLong(self->serial > ((Node *)other)->serial);
+}
+
+static Py_hash_t
+node_hash(Node *self)
+{
+    return self->serial;
 }
 
 static PyObject *
@@ -230,6 +239,8 @@ static PyGetSetDef node_getset[] = {
     FIELD(keeps_alive, get_flag, set_flag),
     FIELD(off_loop, get_flag, set_flag),
     FIELD(dispatched, get_flag, set_flag),
+    FIELD(retires, get_flag, set_flag),
+    FIELD(promised, get_flag, set_flag),
     FIELD(forked, get_flag, NULL),
     FIELD(state, get_number, NULL),
     FIELD(skip, get_number, NULL),
@@ -249,7 +260,6 @@ static PyMemberDef node_members[] = {
 
 static PyMethodDef node_methods[] = {
     {"dependants", METHOD(node_dependants), METH_NOARGS, NULL},
-    {"freed", METHOD(node_freed), METH_NOARGS, NULL},
     {"leases", METHOD(node_leases), METH_NOARGS, NULL},
     {0},
 };
@@ -260,6 +270,8 @@ PyTypeObject NodeType = {
     .tp_basicsize = sizeof(Node),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_BASETYPE,
     .tp_new = node_new,
+    .tp_richcompare = (richcmpfunc)node_compare,
+    .tp_hash = (hashfunc)node_hash,
     .tp_traverse = (traverseproc)node_traverse,
     .tp_dealloc = (destructor)node_dealloc,
     .tp_methods = node_methods,

@@ -63,6 +63,24 @@ start_transitions(void)
     return 0;
 }
 
+/* A thread state will not do: a thread that C made gets a new one for each callback. */
+static unsigned long long
+thread_number(void)
+{
+    static unsigned long long numbers;
+#ifdef _MSC_VER
+    static __declspec(thread) unsigned long long mine;
+#else
+    static _Thread_local unsigned long long mine;
+#endif
+    if (mine == 0) {
+        Transition transition = begin(NULL);
+        mine = ++numbers;
+        end(&transition);
+    }
+    return mine;
+}
+
 static void
 remember(PyObject *holder)
 {
@@ -88,14 +106,13 @@ current_holder(void)
         holder = Py_XNewRef(known[i].holder);
     }
     UNLOCK(known[i]);
-    if (holder == NULL &&
-        (holder = PyObject_CallFunction(identify, "K", (unsigned long long)state->id)) != NULL) {
+    if (holder == NULL && (holder = PyObject_CallFunction(identify, "K", thread_number()))) {
         remember(holder);
     }
     return holder;
 }
 
-/* Call a destructor in a copy of the context, with no request. `../../_core/context.py` says why.
+/* Call a destructor in a copy of the context, with no canceller. `../../_core/context.py` says why.
  * That changes `context_ver` but not the holder, so the holder is remembered across it. */
 int
 call_apart(PyObject *context, PyObject *holder, PyObject *destructor, PyObject *value)
@@ -114,21 +131,21 @@ call_apart(PyObject *context, PyObject *holder, PyObject *destructor, PyObject *
 PyObject *
 context_apart(void)
 {
-    PyObject *request, *context;
-    if (PyContextVar_Get(current_request, NULL, &request) < 0) {
+    PyObject *current, *context;
+    if (PyContextVar_Get(canceller, NULL, &current) < 0) {
         return NULL;
     }
-    if ((context = PyContext_CopyCurrent()) != NULL && request != Py_None) {
+    if ((context = PyContext_CopyCurrent()) != NULL && current != Py_None) {
         int status = PyContext_Enter(context);
         if (status == 0) {
-            status = status_of(PyContextVar_Set(current_request, Py_None));
+            status = status_of(PyContextVar_Set(canceller, Py_None));
             status |= PyContext_Exit(context);
         }
         if (status < 0) {
             Py_CLEAR(context);
         }
     }
-    Py_DECREF(request);
+    Py_DECREF(current);
     return context;
 }
 
@@ -198,34 +215,31 @@ take_waiters(Transition *transition, PyObject **waiters)
     bring_back(earlier);
 }
 
-static int
-call_waiter(PyObject *waiter, int how)
+/* `whole` of `../../_platform/interrupts.py`, with no first line on which Ctrl-C could land. Leaves
+ * an error that was already set in place, unless it raises one of its own. */
+int
+call_whole(PyObject *function, PyObject *const *args, size_t count)
 {
-    switch (how) {
-    case WAKE_ASIDE:
-        return status_of(POLICY("aside", "(O)", waiter));
-    case WAKE_AS_COLLECTOR:
-        return status_of(POLICY("as_collector", "OO", call_function, waiter));
-    default:
-        return status_of(PyObject_CallNoArgs(waiter));
+    Error earlier = set_aside();
+    int status = status_of(PyObject_Vectorcall(function, args, count, NULL));
+    if (status < 0) {
+        Error interrupt = set_aside();
+        status_of(PyObject_Vectorcall(function, args, count, NULL));
+        bring_back(interrupt);
     }
+    bring_back(earlier);
+    return status;
 }
 
-/* A waiter that raises, most likely for Ctrl-C, is tried once more and stops no other. */
 static int
 call_each(PyObject *waiters, int how)
 {
-    PyObject *waiter;
+    PyObject *args[] = {call_function, NULL};
     int status = 0;
-    for (Py_ssize_t at = 0; PyDict_Next(waiters, &at, NULL, &waiter);) {
-        Error earlier = set_aside();
-        if (call_waiter(waiter, how) < 0) {
-            Error interrupt = set_aside();
-            call_waiter(waiter, how);
-            bring_back(interrupt);
-            status = -1;
-        }
-        bring_back(earlier);
+    for (Py_ssize_t at = 0; PyDict_Next(waiters, &at, NULL, &args[1]);) {
+        status |= how == WAKE_ASIDE          ? call_whole(policy_aside, args + 1, 1)
+                  : how == WAKE_AS_COLLECTOR ? call_whole(policy_as_collector, args, 2)
+                                             : call_whole(args[1], NULL, 0);
     }
     return status;
 }

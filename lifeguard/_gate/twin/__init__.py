@@ -5,8 +5,8 @@ each one whole, and `objects.py` has the objects that users hold.
 """
 
 from .callback import Callback
-from .graph import abandon, destroy, detach, link, mark, nodes, relink, replace, sweep
-from .leases import acting, cancel, unwatch, watch
+from .graph import abandon, destroy, detach, link, mark, nodes, obstacle, relink, replace, sweep
+from .leases import acting, cancel, notify, unwatch, watch
 from .objects import BaseHandle, BaseLock, Guard, Lease, admit, audit, bypass_lock
 from .records import Node, current_holder
 from .transition import postpone, set_policy
@@ -30,6 +30,8 @@ __all__ = [
     "link",
     "mark",
     "nodes",
+    "notify",
+    "obstacle",
     "postpone",
     "relink",
     "replace",

@@ -2,17 +2,20 @@
 
 import sys
 import weakref
-from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from functools import partial
+from heapq import heappop, heappush
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 from ..._platform import stdlib
-from ..request import current_request
 from ..terms import (
     ABANDONED,
+    ALONE,
+    CALL,
+    CLAIMED,
     CLEANUP,
     CLOSED,
     CYCLE,
@@ -20,14 +23,20 @@ from ..terms import (
     DETACHED,
     DONE,
     ENDING,
+    GONE,
+    GRACEFUL,
     INHERITED,
+    LEASED,
     NEED,
     NEED_EVEN_IF_CLOSED,
+    NEEDED,
     OPEN,
+    READY,
     REFUSED,
     RELINKED,
     TRANSFER,
     TRANSFERRED,
+    Hold,
 )
 from .leases import end, grant, has_room, hold, wake
 from .records import HELD, WAITING, LeaseRecord, LockRecord, Node, current_holder
@@ -55,15 +64,16 @@ def link(
     """
     if hasattr(handle, "_node"):
         raise TypeError("a handle cannot be initialised twice")
-    ref = weakref.ref(handle, partial(_dropped, node))
-    return _link(node, handle, ref, owner, needs, check)
+    # Two, since a pending Ctrl-C ends the first callback before its first line.
+    refs = [weakref.ref(handle, partial(_dropped, node)) for _ in range(2)]
+    return _link(node, handle, refs, owner, needs, check)
 
 
 @adds
 def _link(
     node: Node,
     handle: Any,
-    ref: weakref.ref[Any],
+    refs: object,
     owner: Node | None,
     needs: tuple[Node, ...],
     check: Iterable[Node] | None,
@@ -75,7 +85,7 @@ def _link(
             return other
     if check == () and any(other.closed for other in edges):
         node._state = CLOSED
-    node._owner, node._needs, node._ref = owner, [*needs], ref
+    node._owner, node._needs, node._refs = owner, dict.fromkeys(needs, 1), refs
     try:
         _add(node, handle)
     except BaseException:  # the handle is about to be dropped, and its destructor needs the edges
@@ -104,13 +114,14 @@ def relink(node: Node, old: Node | None, new: Node | None, kind: int, destroy: A
 
     OWNER and TRANSFER replace the owner, whichever it is. TRANSFER also replaces the destructor.
     """
-    return _relink(node, old, new, kind, destroy, [])
+    return _relink(node, old, new, kind, destroy, {})
 
 
 @changes
 def _relink(
-    node: Node, old: Node | None, new: Node | None, kind: int, destroy: Any, needs: list[list[Node]]
+    node: Node, old: Node | None, new: Node | None, kind: int, destroy: Any, before: dict[Node, int]
 ) -> int:
+    """`before` notes the edges as they were, so that a repeat adds and removes no second one."""
     node._inherit()
     if node._state > CLOSED or not node._is_usable():
         return REFUSED
@@ -122,54 +133,78 @@ def _relink(
             return CYCLE
         new._dependants[node] = None
     if kind in (NEED, NEED_EVEN_IF_CLOSED):
-        if not needs:  # worked out once, so that a repeat adds and removes no second edge
-            remaining = [*node._needs] if new is None else [*node._needs, new]
-            if old in node._needs:
-                remaining.remove(old)
-            needs.append(remaining)
-        node._needs = needs[0]
+        for other in filter(None, (old, new)):
+            edges = before.setdefault(other, node._needs.get(other, 0))
+            node._needs[other] = edges + (other is new) - (other is old and edges > 0)
+            if not node._needs[other]:
+                del node._needs[other]
     else:
         let_go(node.destroy, node.handle)
         if kind == TRANSFER and node._skip != INHERITED:
             node.destroy, node._skip = destroy, TRANSFERRED
-        needs.append([] if node._owner is None else [node._owner])
-        old, node._owner, node.handle = next(iter(needs[0]), None), new, None
+        if node._owner is not None:
+            before.setdefault(node._owner, 1)
+        old, node._owner, node.handle = next(iter(before), None), new, None
         node.off_loop = node.off_loop or (new is not None and new.off_loop)
-    if old is not None and old not in node._edges():
+    if old is not None and old is not node._owner and old not in node._needs:
         old._dependants.pop(node, None)
     return RELINKED
 
 
+def _reach(start: Node, step: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    queue, seen = [start], {start}
+    yield start
+    for each in queue:
+        for other in step(each):
+            if other not in seen:
+                seen.add(other)
+                queue.append(other)
+                yield other
+
+
+def _above(node: Node) -> Iterator[Node]:
+    return _reach(node, Node._edges)
+
+
+def _below(node: Node) -> Iterator[Node]:
+    return _reach(node, lambda each: list(each._dependants))
+
+
 def _depends_on(node: Node, target: Node) -> bool:
-    """Whether a path of no or more edges leads from `node` to `target`."""
+    """Whether a path of no or more edges leads from `node` to `target`.
+
+    It searches from both ends by turns, and so costs as much as the smaller side.
+    """
     if not target._dependants:
         return node is target
-    queue, seen = [node], {node}
-    for each in queue:
-        fresh = set(each._edges()) - seen
-        seen |= fresh
-        queue += fresh
-    return target in seen
+    steps = zip(_above(node), _below(target), strict=False)
+    return any(up is target or down is node for up, down in steps)
 
 
 @changes
-def mark(roots: list[Any], with_owned: bool) -> list[Any]:
-    """Close these nodes and, if asked, all that they own. Returns them all, oldest first."""
+def mark(roots: list[Any], reach: int) -> list[Any]:
+    """Close these nodes, and what they own as far as `reach` says. Returns all, oldest first."""
     found = dict.fromkeys(roots)
     queue: list[Node] = list(found)
     for node in queue:
         _close(node)
-        if with_owned:
-            for child in list(node._dependants):
-                if child._owner is node and child not in found:
-                    found[child] = None
-                    queue.append(child)
+        if reach == ALONE or (reach == GRACEFUL and node.retires and _has_calls(node)):
+            continue
+        for child in list(node._dependants):
+            if child._owner is node and child not in found:
+                found[child] = None
+                queue.append(child)
     return sorted(queue, key=attrgetter("serial"))
+
+
+def _has_calls(node: Node) -> bool:
+    return any(lease.role == CALL for lease in list(node._leases))
 
 
 def _close(node: Node) -> None:
     node._inherit()
     if node._state == OPEN:
+        wake(node._waiters)
         node._state = CLOSED
     # All are turned away before any leaves the line, or that could hand the lock to the next.
     waiting = [lease for lease in list(node._leases) if lease.state == WAITING]
@@ -180,35 +215,65 @@ def _close(node: Node) -> None:
         end(lease)
 
 
-def sweep(queue: list[Any], failures: object) -> None:
-    """Destroy nodes from the newest end of a sorted queue, until one is not simply ready.
+@adds
+def obstacle(node: Node) -> tuple[int, list[Hold], list[list[Hold]]]:
+    """Why a closed node is not DONE, and who is in the way.
 
-    What that frees joins the queue. A lock is taken only if it has a place free.
+    That is its leases and, if its destructor has yet to take a lock that is full, who has that.
     """
-    while queue:
+    node._inherit()
+    if node._state == DESTROYING:
+        reason = CLAIMED
+    elif node._count:
+        reason = LEASED
+    elif node._state == DONE or node._skip == ABANDONED:
+        reason = GONE
+    elif node._dependants:
+        reason = NEEDED
+    else:
+        reason = READY
+    leases = [(lease.holder, lease.is_bound) for lease in list(node._leases) if lease.state == HELD]
+    if node.lock is None or node._state != CLOSED:
+        return reason, leases, []
+    return reason, leases, node.lock._places_if_full()
+
+
+def sweep(queue: list[Any], freed: list[Any], done: list[Any] | None, failures: object) -> None:
+    """Destroy nodes newest first, and stop at one that is not simply ready.
+
+    `queue` is sorted with the newest last, and that is where the node it stopped at is left. What a
+    node's end frees goes on the heap `freed`, and joins the queue when it is the newest of all. A
+    node may come twice. `done`, if given, gets each that is DONE.
+    """
+    while queue or freed:
+        while freed and not (queue and queue[-1] < freed[0]):
+            if queue[-1:] != freed[:1]:
+                queue.append(freed[0])
+            heappop(freed)
         node = queue[-1]
-        if node.dispatched or node.off_loop or not _destroy(node, failures, node.lock):
+        is_simple = not (node.dispatched or node.off_loop)
+        if node.state != DONE and not (is_simple and _destroy(node, failures, node.lock)):
             return
-        for freed in node.freed():
-            at = bisect_left(queue, freed.serial, key=attrgetter("serial"))
-            if queue[at : at + 1] != [freed]:
-                queue.insert(at, freed)
-        del queue[bisect_left(queue, node.serial, key=attrgetter("serial"))]
+        for other in node._freed():
+            heappush(freed, other)
+        if done is not None:
+            done.append(node)
+        queue.pop()
 
 
-def destroy(node: Node, failures: object) -> bool:
-    """Destroy a node if it is ready, and say whether it is DONE.
+def destroy(node: Node, failures: object, take_lock: bool) -> bool:
+    """Destroy a node here if it is ready, and say whether it is DONE.
 
-    The caller has seen to its lock and its thread.
+    With `take_lock`, it is ready only if its lock has a place free.
     """
-    return _destroy(node, failures, None)
+    return _destroy(node, failures, node.lock if take_lock else None)
 
 
 def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
     require_stack(_DESTRUCTORS_STACK)
     lease, called = LeaseRecord(node, CLEANUP, lock, current_holder()), False
     context = copy_context()
-    context.run(current_request.set, None)  # no deadline may stop or refuse a destructor
+    context.run(core.policy.canceller.set, None)
     try:
         if _claim(node, lease):
             destructor = None if node._skip == INHERITED else node.destroy
@@ -261,7 +326,7 @@ def _finish(node: Node, lease: LeaseRecord, called: bool) -> None:
         node._state = DONE
         if node._skip != INHERITED:
             let_go(node.value, node.destroy, node.options, node.handle, node._kept)
-            node.value = node.destroy = node.handle = node._ref = None
+            node.value = node.destroy = node.handle = node._refs = None
             node.options, node._kept = core.policy.PLAIN, {}
             _registry.pop(node, None)
     end(lease)
@@ -310,13 +375,21 @@ def replace(node: Node, cell: list[Any], new: object) -> bool:
     if node._state > CLOSED or not node._is_usable():
         return False
     if (old := cell[0]) is not None:
-        leases: list[Any] = list(process().leases if node._dependants else node._leases)
-        for lease in leases:
-            if lease.state == HELD and lease.node is not None and _depends_on(lease.node, node):
+        for lease in _leases_at_or_below(node):
+            if lease.state == HELD:
                 lease.kept.append(old)
         let_go(old)
     cell[0] = new
     return True
+
+
+def _leases_at_or_below(node: Node) -> list[LeaseRecord]:
+    """Found from the dependants or from the process's leases, whichever are fewer."""
+    held: Any = process().leases
+    nodes = list(islice(_below(node), len(held) + 1))
+    if len(nodes) > len(held):
+        return [lease for lease in list(held) if lease.node and _depends_on(lease.node, node)]
+    return [lease for each in nodes for lease in list(each._leases) if lease in held]
 
 
 @adds

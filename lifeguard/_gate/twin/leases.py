@@ -85,7 +85,7 @@ def enter(lease: LeaseRecord, holder: Holder) -> None:
             lock = None
         elif former is not None:
             _leave_lock(lease)
-    lease.holder = holder
+    lease.holder, lease.is_bound = holder, True
     if lock is not None and lease not in lock._granted:
         _request(lease, lock)
 
@@ -193,7 +193,7 @@ def is_in_line(lease: LeaseRecord) -> bool:
 def cancel(node: Node, which: Any, again: bool) -> list[Hook]:
     """Flag calls as cancelled, and return their hooks; with `again`, those flagged before too.
 
-    `which` is None for all calls, or a Lease for that one. A slot's lease also stands for its
+    `which` is None for all calls, or a Lease for that one. A leader also stands for its
     branches and, on another node, for its holder's calls.
     """
     node._inherit()
@@ -213,7 +213,7 @@ def _is_chosen(lease: LeaseRecord, which: Any) -> bool:
     if which is None:
         return True
     record: LeaseRecord = which._record
-    if not which._is_slots:
+    if not which._is_leader:
         return lease is record
     if record.node is lease.node:
         return lease.call is record.call
@@ -231,7 +231,7 @@ def acting() -> list[tuple[Any, int, Holder]]:
 
 @adds
 def watch(subject: Any, key: Hashable, waiter: Wake) -> None:
-    """Call `waiter` when a closed node drains or is DONE, or a lease is granted or released.
+    """Call `waiter` when a node closes, drains or is DONE, or a lease is granted or released.
 
     If there is a waiter under this key already, that one stays.
     """
@@ -243,6 +243,12 @@ def unwatch(subject: Any, key: Hashable, waiter: Wake) -> bool:
     """Remove a waiter. False if it is not there, and so has been called or is about to be."""
     waiters = _waiters_of(subject)
     return waiters.get(key) is waiter and waiters.pop(key, None) is waiter
+
+
+@adds
+def notify(node: Node) -> None:
+    """Call a node's waiters, for a change that the gate knows nothing of."""
+    wake(_waiters_of(node))
 
 
 def _waiters_of(subject: Any) -> dict[Hashable, Wake]:

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, NoReturn, TypeVar, final
 
-from ..request import current_request
 from ..terms import CALL, PIN, Hook, Wake
 from . import leases
 from .records import HELD, LeaseRecord, LockRecord, Node, current_holder
@@ -36,10 +35,10 @@ class Lease(Generic[T_co]):
     """A call in flight. The resource is not destroyed until the lease is released."""
 
     __module__ = "lifeguard"
-    __slots__ = ("__weakref__", "_handle", "_hook", "_is_slots", "_on_cancel", "_record", "_view")
+    __slots__ = ("__weakref__", "_handle", "_hook", "_is_leader", "_on_cancel", "_record", "_view")
     _handle: object  # keeps the handle from being collected
     _hook: Hook | None
-    _is_slots: bool
+    _is_leader: bool
     _on_cancel: Wake | None
     _record: LeaseRecord
     _view: Callable[[Any, Lease[Any]], Any] | None
@@ -121,9 +120,10 @@ class Lease(Generic[T_co]):
 
     # For the core.
 
-    def _for_slot(self, view: Callable[[Any, Lease[Any]], Any] | None) -> None:
+    def _lead(self, view: Callable[[Any, Lease[Any]], Any] | None) -> Lease[Any]:
         """Make `cancel` reach the branches, and `value` give `view(value, lease)`."""
-        self._record.call, self._is_slots, self._view = object(), True, view
+        self._record.call, self._is_leader, self._view = object(), True, view
+        return self
 
     @property
     def _node(self) -> Any:
@@ -184,8 +184,8 @@ def _release_unless_revived(collected: tuple[LeaseRecord, weakref.ref[Any]]) -> 
 
 
 def _check(on_cancel: object) -> None:
-    if not (on_cancel is None or callable(on_cancel)):
-        raise TypeError(f"on_cancel must be callable or None, not {type(on_cancel).__name__}")
+    if on_cancel is not None:
+        core.policy.check_hook(on_cancel)
 
 
 def _new(
@@ -200,7 +200,7 @@ def _new(
     lease._record = LeaseRecord(node, role, lock, None if handoff else current_holder())
     lease._record.lease = weakref.ref(lease, id)  # a callback has it cleared before any finalizer
     lease._handle, lease._on_cancel = handle, on_cancel
-    lease._hook, lease._view, lease._is_slots = None, None, False
+    lease._hook, lease._view, lease._is_leader = None, None, False
     lease.__class__ = _Unreleased
     return lease
 
@@ -238,8 +238,10 @@ def bypass_lock(lease: Lease[Any]) -> None:
 def _announce(lease: Lease[Any], on_cancel: Wake | None) -> Lease[Any]:
     if lease._in_line or lease._node.tracked or _audited or not lease._held:
         lease = core.policy.admitted(lease, on_cancel)
-    elif on_cancel is not None and lease._role == CALL and (request := current_request.get()):
-        request._cover(lease)
+    elif on_cancel is not None and lease._role == CALL:
+        canceller = core.policy.canceller.get()
+        if canceller is not None:
+            canceller._cover(lease)
     return lease
 
 

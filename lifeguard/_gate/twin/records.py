@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..holder import Holder, identify
-from ..terms import CLOSED, DONE, INHERITED, OPEN, LeaseInfo, Wake
+from ..terms import CALL, CLOSED, DONE, INHERITED, OPEN, Hold, LeaseInfo, Wake
 from .transition import adds, process
 
 # A lease's state.
@@ -35,11 +34,13 @@ class Node:
         self.keeps_alive = False  # the handles that it owns are not collected
         self.off_loop = False  # passed on to what it owns
         self.dispatched = False  # like `off_loop`, it has `sweep` leave the node to the core
+        self.retires = False  # a graceful close leaves what it owns open until its calls end
 
         # The core's own, which the gate only stores.
         self.label = label
         self.options = options
         self.trace: Any = None
+        self.promised = False  # a close has said that its calls may finish
         self.handle: Any = None  # if its owner keeps it alive
 
         self._state = OPEN
@@ -47,14 +48,18 @@ class Node:
         self._forked = False
         self._generation = process().generation
         self._owner: Node | None = None
-        self._needs: list[Node] = []  # one item for each edge
+        self._needs: dict[Node, int] = {}  # with the number of edges to each
         self._dependants: dict[Node, None] = {}
         self._leases: dict[LeaseRecord, None] = {}
         self._count = 0  # of the leases that keep it from being claimed
         self._overlaps = 0  # see MOST_OVERLAPS
         self._waiters: dict[Hashable, Wake] = {}
         self._kept: dict[Hashable, list[Any]] = {}
-        self._ref: weakref.ref[Any] | None = None  # its callback reports the handle's collection
+        self._refs: object = None  # weak ones, whose callbacks report the handle's collection
+
+    def __lt__(self, other: Node) -> bool:
+        """The newer node comes first, so a heap gives them in the order of destruction."""
+        return self.serial > other.serial
 
     def _inherit(self) -> None:
         """A fork changes no node. Each is brought up to date when the child first looks at it."""
@@ -102,7 +107,7 @@ class Node:
     @property
     @adds
     def needs(self) -> tuple[Any, ...]:
-        return tuple(self._needs)
+        return tuple(need for need, edges in self._needs.copy().items() for _ in range(edges))
 
     @property
     @adds
@@ -121,7 +126,7 @@ class Node:
         return list(self._dependants)
 
     @adds
-    def freed(self) -> list[Any]:
+    def _freed(self) -> list[Any]:
         """The closed, unfinished nodes that this one has edges to, and that have no dependant."""
         found = []
         for other in self._edges():
@@ -162,6 +167,15 @@ class LockRecord:
         self._inherit()
         return [lease.holder for lease in list(self._granted)]
 
+    @adds
+    def _places_if_full(self) -> list[list[Hold]]:
+        """Who shares each place. Empty if a place is free."""
+        self._inherit()
+        places: dict[object, list[Hold]] = {}
+        for lease, place in self._granted.copy().items():
+            places.setdefault(place, []).append((lease.holder, lease.is_bound))
+        return list(places.values()) if len(places) >= self._places else []
+
     @property
     @adds
     def _waiting(self) -> int:
@@ -183,8 +197,9 @@ class LeaseRecord:
         self.state = WAITING
         self.counts = False
         self.cancelled = False
+        self.is_bound = role != CALL  # see `Hold`
         self.by_task = False  # no other task may re-enter its Lock
-        self.call: object = None  # shared by a slot's lease and its branches
+        self.call: object = None  # shared by a leader and its branches
         self.note: Any = None
         self.kept: list[object] = []  # replaced objects that it could still reach
         self.waiters: dict[Hashable, Wake] = {}

@@ -8,8 +8,9 @@ from contextvars import Context
 from time import monotonic
 from typing import Any, Generic, NoReturn, TypeVar
 
-from ..._core.handle import Closeable, Handle, HandleLike
-from ..._core.options import seconds
+from ..._core.arguments import seconds
+from ..._core.closeable import Closeable
+from ..._core.handle import Handle, HandleLike
 from ..._gate import Lease
 from .keeper import Keeper
 from .miss import Miss

@@ -24,9 +24,9 @@ from typing import Any
 from weakref import ref
 
 from ..._calls import call
+from ..._core.arguments import RUNS_LATER
 from ..._core.handle import Handle
 from ..._core.node import owned
-from ..._core.options import RUNS_LATER
 from ..._errors import ClosedError
 from ..._gate import Lease
 from ..._gate.terms import DONE

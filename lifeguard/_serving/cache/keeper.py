@@ -25,7 +25,7 @@ from ..._core.handle import Handle, HandleLike
 from ..._core.log import log
 from ..._errors import BusyError, ClosedError
 from ..._platform.stdlib import SimpleQueue, get_ident
-from ..._platform.threads import spawn
+from ..._platform.threads import threads
 from .deadlock import find_deadlock, fits_beside, pinned_by
 from .entry import Entry
 from .ledger import Ledger
@@ -112,7 +112,7 @@ class Keeper:
             return
         if self.entrances.closed:
             self._wake_waits()
-        elif not spawn(self._run, "lifeguard cache"):
+        elif not threads.start(self._run):
             Context().run(self._run, may_sleep=False)
 
     def _wake_waits(self) -> None:
@@ -441,5 +441,5 @@ def _aside(work: Callable[[], object], name: str = "lifeguard cache") -> None:
     def run() -> None:
         Context().run(work)
 
-    if not spawn(run, name):
+    if not threads.start(run):
         run()

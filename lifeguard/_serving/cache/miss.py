@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from time import monotonic
 from typing import Any
 
+from ..._core.context import current_request
 from ..._core.log import log
 from ..._errors import DeadlineError
 from ..._gate import Lease
-from ..._gate.request import current_request
 from ..._platform.waiter import AsyncWaiter, Waiter
 from .keeper import Keeper
 from .stats import describe_occupants
@@ -102,7 +102,7 @@ class Miss:
 
     def _check_request(self) -> None:
         if self._request is not None:
-            self._request._raise_if_stopped()
+            self._request.check()
 
     def _reenter(self) -> bool:
         """A caller that holds a key may lease it again, though it is leaving to make room."""

@@ -6,7 +6,7 @@ from fractions import Fraction
 from math import inf
 from typing import Any, TypeAlias
 
-from ..._core.options import check_function, seconds, wrong_type
+from ..._core.arguments import check_function, seconds, wrong_type
 
 Size: TypeAlias = int | Fraction  # exact, so that no sum is ever a rounding error short of room
 

@@ -18,8 +18,7 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from ..._core.process import in_forked_child
-from ..._platform.stdlib import ThreadLocal, get_frame, get_ident
+from ..._platform.stdlib import ThreadLocal, get_frame, get_ident, in_forked_child
 from .._recorder import Origin, recorder
 from .._stack import PLUMBING, RUNNER, Stack, author, capture
 from . import imports

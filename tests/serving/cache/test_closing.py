@@ -207,6 +207,6 @@ def test_a_forked_child_starts_empty():
 
 
 def test_it_works_when_no_thread_can_be_started(store, monkeypatch):
-    monkeypatch.setattr("lifeguard._serving.cache.keeper.spawn", lambda *_: False)
+    monkeypatch.setattr("lifeguard._platform.threads.threads.start", lambda *_: False)
     with store.cache(1) as cache:
         assert [use(cache, key).key for key in "aba"] == list("aba")

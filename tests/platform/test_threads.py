@@ -1,4 +1,4 @@
-"""The threads behind queued calls and deadlines, as they come and go."""
+"""The cache of threads, its lanes and the timer, as their threads come and go."""
 
 import queue
 import threading
@@ -7,19 +7,17 @@ from functools import partial
 
 import pytest
 
-from lifeguard._calls import timer, workers
+from lifeguard._platform import threads as cache
+from lifeguard._platform import timer
+from lifeguard._platform.lanes import Lanes
+from lifeguard._platform.timer import Later as Alarm
 from tests.waiting import LIMIT, in_thread, until
 
 
 @pytest.fixture(autouse=True)
 def short_lived_threads(monkeypatch):
-    monkeypatch.setattr(workers, "LINGER", 1e-4)
+    monkeypatch.setattr(cache, "LINGER", 1e-4)
     monkeypatch.setattr(timer, "TICK", 1e-4)
-
-
-class Alarm:
-    def __init__(self, action):
-        self._on_time = action
 
 
 def hand_over_repeatedly(hand_over):
@@ -36,12 +34,15 @@ def hand_over_repeatedly(hand_over):
         caller.result()
 
 
-@pytest.mark.parametrize("width", [1, workers.PER_RESOURCE])
-def test_no_task_is_lost_to_a_thread_that_is_ending(monkeypatch, width):
-    monkeypatch.setattr(workers, "PER_RESOURCE", width)
-    pool = workers.Workers()
-    hand_over_repeatedly(partial(pool.start_in_turn, "resource"))
-    until(lambda: not pool._lanes)
+def test_no_task_is_lost_to_a_thread_that_is_ending():
+    hand_over_repeatedly(cache.threads.start)
+
+
+@pytest.mark.parametrize("width", [1, 6])
+def test_no_task_is_lost_to_a_thread_that_is_leaving_its_lane(width):
+    lanes = Lanes(width, cache.threads.start)
+    hand_over_repeatedly(partial(lanes.start, "resource"))
+    until(lambda: not lanes.by_key)
 
 
 def test_no_deadline_is_lost_to_a_thread_that_is_ending():
@@ -58,7 +59,7 @@ def test_no_deadline_is_lost_to_a_thread_that_is_dozing():
 
 
 def test_tasks_run_side_by_side_up_to_the_width_of_their_lane():
-    pool, width = workers.Workers(), workers.PER_RESOURCE
+    lanes, width = Lanes(6, cache.threads.start), 6
     full, threads = threading.Barrier(width, timeout=LIMIT), queue.SimpleQueue()
     queued = threading.Event()
 
@@ -68,6 +69,6 @@ def test_tasks_run_side_by_side_up_to_the_width_of_their_lane():
         threads.put(threading.current_thread())
 
     for _ in range(3 * width):
-        pool.start_in_turn("resource", task)
+        lanes.start("resource", task)
     queued.set()
     assert len({threads.get(timeout=LIMIT) for _ in range(3 * width)}) == width

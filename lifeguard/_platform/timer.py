@@ -1,11 +1,24 @@
-"""One thread that sets off every alarm that is due.
+"""The one timer: a thread from the cache that sets off every alarm that is due.
 
 Most deadlines end within microseconds, so `watch` is one dictionary insert and `forget` one delete,
 and neither normally wakes the thread. While they keep coming, the thread looks once a tick, and
 moves those that are still there into a heap of its own. After a tick in which nothing changed it
-dozes until the first is due, or ends if there is none. Any change wakes it from that.
+dozes until the first is due, or goes back to the cache if there is none.
 
-Alarms run users' hooks, so they go to the workers, where a slow one delays no other.
+An alarm is never missed by a thread that is about to sleep:
+
+    watch    adds the alarm, then wakes the thread unless it is due after `_next_look`
+    thread   sets `_next_look` to infinity, takes in the alarms, then sets its real next look
+
+An alarm that came too late to be taken in is compared with infinity or with the real time. Nor is
+one missed by a thread that is leaving:
+
+    watch    adds the alarm, then takes the vacancy and starts a thread, if there is a vacancy
+    thread   gives the vacancy back, then takes it again if there is an alarm
+
+Alarms run users' hooks, so each gets another thread, where a slow one delays no other. While no
+thread can be started, the timer's own runs them. If it has none either, they stay until it has, or
+until some thread waits for anything and so calls `stand_in`.
 """
 
 import heapq
@@ -16,19 +29,27 @@ from queue import Empty
 from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
-from .._core.process import in_forked_child
-from .._platform.stdlib import SimpleQueue
-from .._platform.threads import spawn
-from .workers import workers
+from .interrupts import or_else
+from .lanes import Lane
+from .stdlib import SimpleQueue, in_forked_child
+from .threads import Task, run_here, threads
 
 _Entry: TypeAlias = list[Any]  # [when, serial, alarm], with None for an alarm that is forgotten
 
 TICK = 0.1
+_AT_ONCE = 32  # alarms and other urgent tasks
 _LONGEST_DOZE = 3600.0  # a longer timeout overflows on some platforms
 
 
 class Alarm(Protocol):
-    def _on_time(self) -> None: ...
+    def _on_time(self) -> object: ...
+
+
+class Later:
+    """An alarm that calls a function."""
+
+    def __init__(self, task: Task) -> None:
+        self._on_time = task
 
 
 class Timer:
@@ -41,19 +62,16 @@ class Timer:
         self._serials = itertools.count()
         self._wakeups = SimpleQueue()
         self._vacancy = {None}  # empty while the thread runs
-        # Infinite while the thread is absent, dozing or looking. So a new alarm is either seen by
-        # that look, or compared with a time at which the thread will really look.
-        self._next_look = inf
+        self._next_look = inf  # infinite while the thread is absent, dozing or looking
+        self._urgent = Lane(_AT_ONCE, threads.start)
 
-    def watch(self, alarm: Alarm, when: float) -> None:
-        """Set it off at this `time.monotonic()`. RuntimeError if no thread can be started."""
+    def watch(self, alarm: Alarm, when: float) -> bool:
+        """Set it off at this `time.monotonic()`. False if the timer can get no thread for now."""
         self._fresh[alarm] = when
-        if when < self._next_look:
-            try:
-                self._wake()
-            except RuntimeError:
-                self._fresh.pop(alarm, None)
-                raise
+        if when >= self._next_look:
+            return True
+        # After Ctrl-C, better a second thread for a while than none.
+        return or_else(self._wake, self._give_vacancy_back)
 
     def forget(self, alarm: Alarm) -> None:
         """Stop watching. An alarm that is due may still go off."""
@@ -63,29 +81,45 @@ class Timer:
             if self._next_look == inf:
                 self._wakeups.put(None)
 
-    def _wake(self) -> None:
+    def at_once(self, task: Task) -> None:
+        """Start a short task that stops a call. With no thread for it, it is called here."""
+        if not self._urgent.start(task):
+            run_here(task)
+
+    def stand_in(self) -> float:
+        """If the timer has no thread, do its work here. Returns the seconds until there is more."""
+        if not (self._vacancy and self._fresh) or self._wake():
+            return inf
+        for alarm, when in self._fresh.copy().items():
+            if when <= monotonic() and self._fresh.pop(alarm, None) is not None:
+                run_here(alarm._on_time)
+        return min(self._fresh.copy().values(), default=inf) - monotonic()
+
+    def _wake(self) -> bool:
+        if not self._take_vacancy():
+            self._wakeups.put(None)
+        elif not threads.start(self._serve):
+            self._give_vacancy_back()
+            return False
+        return True
+
+    def _take_vacancy(self) -> bool:
         try:
             self._vacancy.pop()
-            if not spawn(self._serve, "lifeguard-deadline"):
-                raise RuntimeError("can't start new thread, so no deadline can be kept")
         except KeyError:
-            self._wakeups.put(None)
-        except BaseException:
-            self._vacancy.add(None)  # after Ctrl-C, better a second thread for a while than none
-            raise
+            return False
+        return True
+
+    def _give_vacancy_back(self) -> None:
+        self._vacancy.add(None)
 
     def _serve(self) -> None:
         heap: list[_Entry] = []
         while True:
             self._watch_until_empty(heap)
             self._entries.clear()
-            # `watch` adds an alarm and then looks for the vacancy. One sees the other's step.
-            self._vacancy.add(None)
-            if not self._fresh:
-                return
-            try:
-                self._vacancy.pop()
-            except KeyError:
+            self._give_vacancy_back()
+            if not (self._fresh and self._take_vacancy()):
                 return
 
     def _watch_until_empty(self, heap: list[_Entry]) -> None:
@@ -126,9 +160,10 @@ class Timer:
 
     def _start_due(self, heap: list[_Entry]) -> None:
         while heap and (heap[0][2] is None or heap[0][0] <= monotonic()):
-            if (alarm := heapq.heappop(heap)[2]) is not None:
+            alarm = heapq.heappop(heap)[2]
+            if alarm is not None:
                 self._entries.pop(alarm, None)
-                workers.start_stop(alarm._on_time)
+                self.at_once(alarm._on_time)
 
     def _sleep(self, seconds: float) -> bool:
         """Whether the sleep was ended by a wake. One look answers all the wakes so far."""

@@ -1,46 +1,25 @@
-"""Functions that lease their handle arguments."""
-
-from __future__ import annotations
+"""The gate's guards: making one, its calls that are not plain, and recognising one as a hook."""
 
 from collections.abc import Callable, Iterable
 from functools import partial, update_wrapper
-from inspect import unwrap
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any
 
 from .._gate import gate
 from .._platform.interrupts import always
-from .node import find_handle
-from .options import check_function, runs_later, wrong_type
+from .arguments import check_function
+from .node import find_handle, release_all
 from .pointers import declared_arguments, taking_whole, whole
 from .policy import cut_off, lease_without_lock
 
-if TYPE_CHECKING:
-    from .._binding.signature import Guarded
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-def guarded(function: Callable[P, R]) -> Guarded[Callable[P, R]]:
-    """Wrap a function so that each handle argument is leased, and replaced by its value."""
-    if not callable(function):
-        raise wrong_type("function", "callable", function)
-    if runs_later(unwrap(function.func if isinstance(function, partial) else function)):
-        raise TypeError(
-            "guarded() cannot wrap a generator or an async function, whose body would run after "
-            "the leases had ended; use `with handle.lease()` inside it"
-        )
-    return guard(function, None)
-
-
-def guard(function: Callable[P, R], first: object) -> Guarded[Callable[P, R]]:
-    """Like `guarded`, but leases the handle `first` as well."""
+def guard(function: Callable[..., Any], first: object) -> Any:
+    """A wrapper that leases each handle argument, and the handle `first` too unless it is None."""
     wrapper: Any = gate.Guard(function, _call, first)
     wrapper._declared = declared_arguments(function)
     # Copied and pickled as a function is: by name.
     vars(wrapper)["__reduce_ex__"] = lambda _: getattr(function, "__qualname__", "<guarded>")
     update_wrapper(wrapper, function, updated=())
-    return wrapper  # type: ignore[no-any-return]
+    return wrapper
 
 
 def library_of(function: Any) -> Any:
@@ -81,7 +60,7 @@ def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             lock = handle._node.lock
             leases.append(lease_without_lock(handle) if lock and lock in locks else handle.lease())
             locks.add(lock)
-            values[key] = leases[-1].value
+            values[key] = leases[-1].__enter__()
             if type(key) is int and key >= declared:
                 values[key] = whole(values[key])
         positional = (values[i] for i in range(len(args)))
@@ -89,8 +68,7 @@ def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
     def release() -> None:
         values.clear()  # a traceback must not keep a value alive past its destructor
-        for lease in reversed(leases):
-            lease.release()
+        release_all(leases)
         if any(lease.cancelled for lease in leases):
             cut_off()
 
