@@ -9,6 +9,7 @@ on a dict, list or deque, which are atomic with or without a GIL.
     timer        alarms
     waiter       sleeping as a thread, a greenlet or a task; `loops` tells which is running
     stacks       looking at other threads; `os_threads` tells when one is really gone
+    heap         giving freed memory back to the system
     mappings     which shared libraries are loaded
     stdlib       the standard library's private names, and its threads without gevent
 """

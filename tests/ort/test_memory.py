@@ -70,7 +70,7 @@ def test_control_malloc_trim_alone_leaves_what_another_thread_allocated():
 
 def test_a_small_top_comes_back_though_holes_lie_below_it():
     code = """
-        from lifeguard._loading.heap import Footprint
+        from lifeguard._platform.heap import Footprint
         from tests.ort.runs import resident_bytes
         from tests.waiting import in_thread
 
@@ -98,7 +98,7 @@ def test_a_small_top_comes_back_though_holes_lie_below_it():
 
 def test_another_close_may_come_while_one_measures_the_heap():
     code = """
-        from lifeguard._loading import heap
+        from lifeguard._platform import heap
 
         first, second = heap.Footprint(), heap.Footprint()
         first.settle(100 << 20)

@@ -1,0 +1,129 @@
+"""Giving freed memory back to the operating system. This concerns only glibc.
+
+    footprint = Footprint()          # on the thread that loads, just before
+    ...                              # load anything
+    footprint.settle()               # on that thread, whether or not the load succeeded
+    ...                              # use it, and free it
+    footprint.give_back(wait=False)  # once, from any thread; at exit it is a waste of time
+
+glibc keeps what is freed. `malloc_trim` returns the holes in every arena, but the free top only of
+the main thread's. A model that was loaded on another thread leaves up to 64 MB at the top of that
+thread's arena. `mallopt` would reach it, at the price of freezing the whole process's thresholds.
+
+So the top is allocated, its pages are dropped while they are ours, and it is freed again. The
+thread that does so cannot choose an arena, but `realloc` stays in that of its argument. A load
+therefore makes a few small blocks in advance, as seeds for the large ones.
+"""
+
+import ctypes
+import math
+import mmap
+import sys
+from contextlib import suppress
+from ctypes import c_int, c_size_t, c_void_p
+
+from .threads import threads
+
+_TOP = 64 << 20  # the most that an arena's top can hold
+# The blocks, as divisors of the top. Holes are filled before the top, but once the blocks of one
+# size are placed, each hole has room for only one of the next.
+_SHARES = [share for share in (8, 16, 32, 64) for _ in range(16)]
+_SEED = 64
+_WORTHWHILE = 4 << 20  # bytes
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    if libc is None or not hasattr(libc, "malloc_trim"):
+        return None
+    libc.realloc.restype, libc.realloc.argtypes = c_void_p, [c_void_p, c_size_t]
+    libc.free.restype, libc.free.argtypes = None, [c_void_p]
+    libc.madvise.argtypes = [c_void_p, c_size_t, c_int]
+    libc.malloc_trim.argtypes = [c_size_t]
+    return libc
+
+
+_libc = _glibc()
+
+# Since the tops were last cleared: the bytes of the loads that have been freed, and the least
+# memory that was resident before one of them loaded. A lost update only delays the next clearing.
+_freed = 0
+_floor = math.inf
+
+
+class Footprint:
+    """The memory of one load. Make it on the thread that loads, just before."""
+
+    def __init__(self) -> None:
+        self._seeds = _plant()
+        self._before = _resident()
+        self._size = 0
+
+    def settle(self, known_size: int = 0) -> None:
+        """Note that the load has ended, and give back its temporaries. Call it on that thread.
+
+        `known_size` is in bytes. It helps where other threads free memory during the load.
+        """
+        self._size = max(known_size, _resident() - self._before)
+        if self._size >= _WORTHWHILE:
+            _clear_top(_plant(), 2 * self._size)
+
+    def give_back(self, *, wait: bool = True) -> None:
+        """Call this once what was loaded has been freed, from any thread.
+
+        Without `wait`, that is left to another thread or, for little memory, to a later call.
+        """
+        if _libc is None:
+            return
+        global _freed, _floor
+        small = _freed + self._size < _WORTHWHILE
+        if wait:
+            _libc.malloc_trim(0)
+        else:
+            is_worthwhile = not small or _resident() - self._before >= _WORTHWHILE
+            if is_worthwhile and threads.start(self.give_back):
+                return
+        freed, floor = _freed + self._size, min(_floor, self._before)
+        if freed < _WORTHWHILE:
+            _freed, _floor = freed, floor
+        else:
+            # However little seems to be left: loads take turns in several arenas, so what stayed
+            # in this one would be part of the next load's floor, and the remainders would add up.
+            _freed, _floor = 0, math.inf
+            _clear_top(self._seeds, int(max(_resident() - floor, 0)) + 2 * freed)
+        _free(self._seeds)
+
+
+def _plant() -> list[int]:
+    return [] if _libc is None else [_libc.realloc(None, _SEED) for _ in _SHARES]
+
+
+def _free(blocks: list[int]) -> None:
+    while blocks and _libc is not None:
+        _libc.free(blocks.pop())
+
+
+def _clear_top(seeds: list[int], reach: int) -> None:
+    """Drop the pages at the top of the seeds' arena. `reach` guesses at the free bytes there."""
+    if _libc is None:
+        return
+    blocks = []
+    for share in _SHARES[: len(seeds)]:
+        size = max(min(reach, _TOP) // share, mmap.PAGESIZE)  # a realloc to 0 bytes would free
+        seed = seeds.pop()  # before it becomes invalid: an interrupt may leak, but not free twice
+        block = _libc.realloc(seed, size)
+        blocks.append(block or seed)
+        if block:
+            start, end = block + -block % mmap.PAGESIZE, block + size
+            _libc.madvise(start, end - end % mmap.PAGESIZE - start, mmap.MADV_DONTNEED)
+    # Freeing a large block that was mapped on its own would raise glibc's thresholds.
+    stubs = [_libc.realloc(block, _SEED) for block in blocks]
+    _libc.malloc_trim(0)
+    _free(stubs)
+
+
+def _resident() -> int:
+    if _libc is not None:
+        with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as statm:
+            return int(statm.read().split()[1]) * mmap.PAGESIZE
+    return 0
