@@ -12,30 +12,43 @@ import os
 import sys
 from itertools import groupby
 
-from lifeguard._calls.timer import timer
-from lifeguard._calls.workers import workers
-
-from lifeguard._gate import invariants
-from lifeguard._gate.twin import graph
+from lifeguard._core import cancel, deadlock, dispatch, failures
+from lifeguard._gate import gate, invariants
+from lifeguard._platform.threads import task_numbers
+from lifeguard._platform.timer import timer
 
 from .failure import Failure
 from .ledger import LOG, Ledger
+from .patching import divert_threads, forget_nodes
 from .races import RACES
-from .scheduler import Run, Turn, format_schedule, parse_schedule
+from .scheduler import Run, Turn, format_schedule, parse_schedule, spawn
 
 _nodes = {}  # those of the current run, also once they are DONE
 
+# What the core lists while it is at work, and must have struck out by the end.
+_TABLES = {
+    "a sleep": deadlock._sleeps,
+    "an errand": dispatch._errands,
+    "a repeater": cancel._repeaters,
+    "a waiting close": failures.awaited,
+}
+
+
+def _note_nodes():
+    _nodes.update(dict.fromkeys(gate.nodes()))
+
 
 def _check_invariants():
-    _nodes.update(graph._registry)
+    _note_nodes()
     invariants.check(_nodes)
 
 
 def _start_afresh():
     _nodes.clear()
-    graph._registry.clear()  # an earlier run may have abandoned some
+    forget_nodes()  # an earlier run may have abandoned some
+    task_numbers.clear()
     timer.reset()
-    workers.reset()
+    divert_threads(spawn)  # a new thread for each task; the cache of threads has races of its own
 
 
 def _play(race, run):
@@ -45,17 +58,19 @@ def _play(race, run):
     sys.unraisablehook = lambda event: ledger.require(False, f"ignored: {event.exc_value!r}")
     script = RACES[race](ledger)
     threads = next(script)
-    _nodes.update(graph._registry)
+    _note_nodes()
     run.execute(threads)
     del threads
     if not (run.failure or ledger.violations):
         next(script, None)
         ledger.balance()
+        for what, table in _TABLES.items():
+            ledger.require(not table, f"{what} is still listed")
     logged = [message for message in LOG if not message.startswith("leaked")]
     LOG.clear()
-    if failures := [*ledger.violations, *logged, *filter(None, [run.failure])]:
+    if faults := [*ledger.violations, *logged, *filter(None, [run.failure])]:
         command = f"python -m tests.proof replay {race} {format_schedule(run.schedule)}"
-        raise Failure("\n".join([*failures, f"To see it again: {command}"]))
+        raise Failure("\n".join([*faults, f"To see it again: {command}"]))
     return tuple(ledger.events)
 
 

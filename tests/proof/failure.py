@@ -12,7 +12,7 @@ class Failure(Exception):
 
 
 def soon(condition):
-    """Whether a condition comes true. A background canceller may be the last lease out."""
+    """Whether a condition comes true. The job may be left to one of lifeguard's threads."""
     deadline = time.monotonic() + 5
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.0005)

@@ -7,6 +7,7 @@ must. Only a RecursionError may leave a closed tree to those too.
 
 import atexit
 import dis
+import faulthandler
 import gc
 import signal
 import sys
@@ -19,7 +20,7 @@ from threading import get_ident
 import lifeguard
 from lifeguard import CallCancelledError, ClosedError, DestroyError
 from lifeguard._gate import gate, invariants
-from tests.waiting import in_thread
+from tests.waiting import LIMIT, in_thread
 
 from .failure import Failure, in_fork, soon
 from .operations import OPERATIONS, Stage, on_another_thread
@@ -271,6 +272,8 @@ def _attempt(stage, function, tracer, *, expected, pin_traceback):
 
 def _break_in(name, intruder, index, finish, room=None):
     """Returns the tracer."""
+    faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows where it is, and is fatal
+    signal.alarm(2 * LIMIT)
     stage = Stage()
     raises = {recursion_error: RecursionError, **dict.fromkeys(_INTERRUPTS, KeyboardInterrupt)}
     error, reported = raises.get(intruder), []

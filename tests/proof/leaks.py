@@ -18,9 +18,9 @@ from lifeguard._gate import gate
 from lifeguard._gate.terms import CALL, CALLBACK
 from tests.waiting import in_thread
 
+from .background import Background
 from .failure import Failure
 from .ledger import LOG
-from .patching import hold_back_threads
 
 EXERCISES = {}
 REPEATS = 40
@@ -474,7 +474,7 @@ CONTROLS = {"leaked_reference": _leak, "leaked_object": lambda *_: _leak(None, o
 def check(name):
     """A leak grows with every repeat, and a cache does not: so the steadiest batch is judged."""
     function, thing = {**EXERCISES, **CONTROLS}[name], Thing()
-    catch_up, sys.unraisablehook = hold_back_threads(), id
+    catch_up, sys.unraisablehook = Background().catch_up, id
     with Handle(thing, thing) as handle:
         watched = [thing, handle, handle._node, None, True, False, Handle, lifeguard.Lease]
 

@@ -24,13 +24,14 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 import lifeguard
 from lifeguard import BusyError, ClosedError, DestroyError
 from lifeguard._gate import gate, invariants
-from lifeguard._gate.terms import DONE
+from lifeguard._gate.terms import DONE, MOST_OVERLAPS
 from tests.waiting import LIMIT, in_thread, until
 
+from .background import Background
 from .failure import Failure, in_fork
 from .ledger import LOG, Ledger, Resource
 from .model import PLACES, Lease, Model, Reference
-from .patching import find, hold_back_threads, never_look_again
+from .patching import forget_nodes, never_look_again
 
 _MEMORY = ctypes.create_string_buffer(8)
 _PROTOTYPE = ctypes.CFUNCTYPE(None)
@@ -49,11 +50,6 @@ with_calls = precondition(lambda self: self.model.calls)
 
 def _pick(items, index):
     return items[-1 - index % len(items)] if items and index is not None else None
-
-
-def _newer_than(serial, nodes=gate.nodes):
-    """Hypothesis plays a failed history again, and its shutdown must not meet the remains."""
-    return [node for node in nodes() if node.serial > serial]
 
 
 def _is_tangled(needs, heirs):
@@ -307,8 +303,9 @@ class Machine(RuleBasedStateMachine):
         pinned = reference.resource
         while pinned.done and pinned.transferred:
             pinned = pinned.owner.resource
-        # Callbacks that overlap on a closed resource do not all count.
-        if pinned.pins or pinned.detached or (reference.done and not reference.pointer):
+        if pinned.detached or (reference.done and not reference.pointer):
+            return
+        if pinned.callbacks == MOST_OVERLAPS:  # a later one may be refused
             return
 
         def function():
@@ -322,6 +319,7 @@ class Machine(RuleBasedStateMachine):
         if not pinned.done:
             pin.lease = callbacks.get()
             pinned.pins.append(pin)
+            pinned.callbacks += 1
 
     @precondition(lambda self: self.model.pins)
     @rule(which=picks)
@@ -459,6 +457,7 @@ class Machine(RuleBasedStateMachine):
     def move_the_line(self):
         """Calls get their places in order of arrival, and a close turns its own away."""
         for call in self.model.line[:]:
+            self.catch_up()  # an errand may be ahead of it
             if call.reference.closed:
                 self.model.line.remove(call)
                 assert isinstance(call.thread.exception(LIMIT), ClosedError), "got in after close"
@@ -474,8 +473,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         model = self.model
-        self.catch_up()
         self.move_the_line()
+        self.catch_up()
         assert not self.ledger.violations, self.ledger.violations
         model.settle(lambda each: each.node.state == DONE)
         linked = [each for each in model.references if each.node is not None]
@@ -496,9 +495,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         model = self.model
         if isinstance(sys.exception(), Exception):  # a step has failed, so the model may be wrong
-            gate.nodes = partial(
-                _newer_than, max(e.node.serial for e in model.references if e.node)
-            )
+            forget_nodes()  # Hypothesis plays the history again, and must not meet its remains
             return
         while model.views:
             self.drop_view(0)
@@ -527,8 +524,7 @@ def run(examples, number, *, shrink=False):
     # Hypothesis looks for what refers to its generator, and cannot see into frozen objects.
     warnings.filterwarnings("ignore", "It looks like `register_random`")
     never_look_again()
-    catch_up = hold_back_threads()
-    find("Canceller").repeat_in_background = lambda self: None
+    catch_up = Background().catch_up
     options = settings(
         max_examples=examples,
         stateful_step_count=50,

@@ -23,6 +23,7 @@ class Reference:
     handle: object = None  # None once dropped
     node: object = None
     pointer: object = None  # of its callback
+    callbacks: int = 0  # how many have begun
     closed: bool = False
     retiring: bool = False  # swapped out, and what it owns is still open
     detached: bool = False

@@ -8,11 +8,10 @@ import inspect
 import textwrap
 from contextlib import suppress
 
-from lifeguard._calls.repeater import Repeater
-
 import lifeguard
+from lifeguard._calls.stopper import Stopper
 from lifeguard._gate import gate
-from lifeguard._gate.terms import PIN
+from lifeguard._gate.terms import GRACEFUL, OWNED, PIN
 from lifeguard._gate.twin import graph, leases, objects, records
 
 from .patching import find, replace
@@ -151,7 +150,7 @@ def shared_status():
 @mutant
 def swap_closes_children_at_once():
     mark = gate.mark
-    gate.mark = lambda roots, with_owned: mark(roots, True)
+    gate.mark = lambda roots, reach: mark(roots, OWNED if reach == GRACEFUL else reach)
 
 
 @mutant
@@ -161,7 +160,7 @@ def on_cancel_left_armed():
 
 @mutant
 def cancel_outlasts_its_call():
-    Repeater.end = Repeater._on_time = _nothing
+    Stopper.end = Stopper._on_time = _nothing
     on_cancel_left_armed()
 
 

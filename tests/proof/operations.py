@@ -10,6 +10,7 @@ import lifeguard
 from lifeguard import BusyError, ClosedError, DestroyError
 from tests.waiting import LIMIT, in_thread
 
+from .failure import soon
 from .ledger import Ledger, Resource
 
 OPERATIONS = {}
@@ -363,7 +364,8 @@ def close_that_defers(stage):
     b = stage.add("b", owner=None, **stage.options)
     on_another_thread(lambda: stage.meanwhile.append(b.lease().release))
     yield partial(stage.root.close, wait=False)
-    stage.require(not stage.options["lock"]._holders(), "the lock was left held")
+    is_free = soon(lambda: not stage.options["lock"]._holders())  # an errand takes it for a moment
+    stage.require(is_free, "the lock was left held")
 
 
 @operation

@@ -2,6 +2,8 @@
 
 import math
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 
 def _namespaces():
@@ -25,18 +27,32 @@ def find(name):
 
 def never_look_again():
     """A sleeper normally looks again by itself, which would hide a lost wake-up."""
-    for name in ("FIRST_PAUSE", "LONGEST_PAUSE"):
-        [space] = [space for space in _namespaces() if name in space]
-        space[name] = math.inf
+    for name in ("FIRST_PAUSE", "LONGEST_PAUSE", "_POLL"):
+        spaces = [space for space in _namespaces() if name in space]
+        assert spaces, f"lifeguard no longer has {name}"
+        for space in spaces:
+            space[name] = math.inf
 
 
-def hold_back_threads():
-    """Keep the work that lifeguard gives to new threads. Returns a function that does it."""
-    queue = []
+def divert_threads(start):
+    """Give `start` each task that is meant for the cache of threads, until the next fork."""
+    from lifeguard._platform.threads import run_task, threads
 
-    def catch_up():
-        while queue:
-            queue.pop(0)()
+    def run(task, then):
+        run_task(task)
+        if then is not None:
+            then()
 
-    replace(find("spawn"), lambda work, name=None: queue.append(work) or True)
-    return catch_up
+    threads._tasks = SimpleNamespace(append=lambda entry: start(partial(run, *entry)))
+    threads._rouse = lambda: True
+
+
+def forget_nodes():
+    """Hide the nodes that exist now from every later shutdown and exit."""
+    from lifeguard._gate import gate
+
+    if remains := gate.nodes():
+        nodes = getattr(gate.nodes, "of_all_ages", gate.nodes)
+        newest = max(node.serial for node in remains)
+        gate.nodes = lambda: [node for node in nodes() if node.serial > newest]
+        gate.nodes.of_all_ages = nodes

@@ -10,6 +10,7 @@ import math
 import sys
 import traceback
 import weakref
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class _Thread:
         self.queue = None  # what it sleeps on
         self.alarm = math.inf
         self.ended = False
+        self.gate_calls = 0  # those that it is inside, and that may write
 
     @property
     def is_awake(self):
@@ -69,7 +71,8 @@ class Played:
 class Run:
     """One execution of some functions, each on its own thread."""
 
-    current = None
+    current = None  # while its threads run
+    latest = None  # also before that, so that a race can start threads as it sets up
 
     def __init__(self, schedule, check, *, trace=False):
         """`check` is called after each step that changes the gate's state."""
@@ -87,6 +90,7 @@ class Run:
         self._objects = {}
         self._caller = _Thread(None)
         self._caller.ident = _thread.get_ident()
+        Run.latest = self
 
     def execute(self, functions):
         """After a failure, threads stay frozen where they were: the process is of no more use."""
@@ -101,13 +105,13 @@ class Run:
                 thread.go.put(None)
 
     def spawn(self, function):
+        """Returns the new thread's ident."""
         thread = _Thread(len(self._threads))
         self._threads.append(thread)
         self.note_rivals()
 
         def main():
             nonlocal function
-            thread.ident = _thread.get_ident()
             self._wait_for_turn(thread)
             try:
                 function()
@@ -120,7 +124,8 @@ class Run:
             while Run.current is self:
                 thread.go.get()
 
-        _thread.start_new_thread(main, ())
+        thread.ident = _thread.start_new_thread(main, ())
+        return thread.ident
 
     def step(self, obj, name, writes):
         if self._inside == _thread.get_ident():
@@ -128,6 +133,21 @@ class Run:
             self._record(obj, name, writes)
         elif self._take_step():
             self._record(obj, name, writes)
+            if self._running.gate_calls:  # the C gate may go on before the next step
+                self._record(HEAP, None, True)
+
+    def call_gate(self, writes, function, args, kwargs):
+        self.step(HEAP, None, writes)
+        me = self._running
+        if not writes or me.ident != _thread.get_ident():
+            return function(*args, **kwargs)
+        me.gate_calls += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            me.gate_calls -= 1
+            if broken := self._broken_invariant():
+                self.fail(broken)
 
     def begin_transition(self):
         """All its accesses count as one step."""
@@ -137,13 +157,16 @@ class Run:
     def end_transition(self):
         """Returns the invariant that it has broken, if any."""
         self._inside = None
+        return self._broken_invariant() if self._has_changed else None
+
+    def _broken_invariant(self):
         # What comes before the schedule's last turn was checked in the run that it was made from.
-        if self._has_changed and len(self.played) >= len(self.schedule):
+        if len(self.played) >= len(self.schedule):
             Run.current = None
             try:
                 self._check()
             except AssertionError as error:
-                return error
+                return f"an invariant is broken: {error}"
             Run.current = self
         return None
 
@@ -263,7 +286,7 @@ class Run:
         SimpleQueue().get()
 
 
-_PLUMBING = (".scheduler", ".watching", ".transition")
+_PLUMBING = (".scheduler", ".watching", ".c_gate", ".transition")
 
 
 def _where():
@@ -279,9 +302,15 @@ def step(obj, name, writes):
         run.step(obj, name, writes)
 
 
-def spawn(function, name=None):
-    Run.current.spawn(function)
-    return True
+def in_gate(writes, function, /, *args, **kwargs):
+    """Call an entry point of the C gate."""
+    if run := Run.current:
+        return run.call_gate(writes, function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+def spawn(function, arguments=()):
+    return Run.latest.spawn(partial(function, *arguments))
 
 
 def now():
@@ -313,6 +342,10 @@ class Queue:
             if not self.items and timeout < _FOR_EVER:
                 raise Empty
         return self.items.pop(0)
+
+    def empty(self):
+        step(self, None, False)
+        return not self.items
 
     def get_nowait(self):
         step(self, None, True)
@@ -355,4 +388,4 @@ class GateMutex:
         broken = run and run.end_transition()
         self._mutex.release()
         if broken:
-            run.fail(f"an invariant is broken: {broken}")
+            run.fail(broken)

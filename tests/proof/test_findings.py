@@ -204,14 +204,33 @@ def test_ctrl_c_in_a_destructor_that_a_dropped_lease_runs_stops_no_other():
             raise KeyboardInterrupt
 
         sys.unraisablehook = lambda event: None
-        lock = lifeguard.Lock()
-        a, b = (lifeguard.Handle("a", destroy, lock=lock) for destroy in (print, interrupted))
+        scope = lifeguard.Scope()
+        a, b = (lifeguard.Handle("a", destroy, owner=scope) for destroy in (print, interrupted))
         lease = a.lease()
-        a.close(wait=False), b.close(wait=False)
+        scope.close(wait=False)
         del lease
         print("dropped")
     """
     assert run_clean(code) == ["a", "dropped"]
+
+
+def test_an_interrupted_destructor_stops_no_other_that_waited_for_the_same_lock():
+    code = """
+        import logging, lifeguard
+        from tests.waiting import until
+
+        def interrupted(value):
+            raise KeyboardInterrupt
+
+        logging.disable()
+        lock = lifeguard.Lock()
+        handles = [lifeguard.Handle("a", each, lock=lock) for each in (print, interrupted, print)]
+        with lock:
+            for handle in handles:
+                handle.close(wait=False)
+        until(lambda: all(handle.destroyed for handle in handles))
+    """
+    assert run_clean(code) == ["a", "a"]
 
 
 def test_a_limits_block_may_end_on_another_thread():

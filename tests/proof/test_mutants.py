@@ -37,7 +37,7 @@ MORE = [
         "during a call",
     ),
     ("replaced_need_goes_at_once", "machine", DISAGREES),
-    ("callback_does_not_count", "explore callback_against_close", "during a call"),
+    ("callback_does_not_count", "explore callback_against_close", CLAIMED_IN_USE),
     ("callback_does_not_count", "machine", DISAGREES),
     ("freeing_after_fork", "machine", DISAGREES),
     ("shared_status", "machine", DISAGREES),

@@ -8,7 +8,7 @@ from .checks import catch, require
 from .races import RACES, edges
 
 pytestmark = pytest.mark.skipif(
-    not lifeguard.ACCELERATED, reason="always on the Python twin, so once is enough"
+    not lifeguard.ACCELERATED, reason="each test chooses its gate, so once is enough"
 )
 
 EDGES = [name for name, race in RACES.items() if race.__module__ == edges.__name__]
@@ -57,10 +57,10 @@ def test_skipping_steps_without_a_conflict_loses_no_outcome():
 
 
 def test_a_failing_schedule_replays():
-    broken = "--break closed_check_before_admit"
-    found = catch(f"explore lease_against_close {broken}")
+    broken, env = "--break closed_check_before_admit", {"LIFEGUARD_PURE": "1"}
+    found = catch(f"explore lease_against_close {broken}", env=env)
     replay = re.search(r"python -m tests\.proof (replay .*)", found)[1]
-    replayed = catch(f"{replay} {broken}")
+    replayed = catch(f"{replay} {broken}", env=env)
     assert replayed.endswith(found)
     assert re.search(r"^0 objects\.py", replayed, re.MULTILINE)
     assert re.search(r"^1 graph\.py", replayed, re.MULTILINE)

@@ -22,6 +22,7 @@ import time
 import weakref
 from collections import deque
 from importlib.machinery import PathFinder, SourceFileLoader
+from types import SimpleNamespace
 
 from tests.children import ROOT
 
@@ -31,11 +32,14 @@ from .patching import never_look_again, replace
 _FILES = [
     path
     for pattern in (
+        "lifeguard/_binding/pool.py",
         "lifeguard/_calls/*.py",
         "lifeguard/_core/*.py",
         "lifeguard/_gate/twin/*.py",
         "lifeguard/_platform/interrupts.py",
+        "lifeguard/_platform/lanes.py",
         "lifeguard/_platform/threads.py",
+        "lifeguard/_platform/timer.py",
         "lifeguard/_platform/waiter.py",
         "lifeguard/_serving/slot.py",
         "tests/proof/ledger.py",
@@ -97,6 +101,18 @@ def _dereference(callee):
     return callee
 
 
+def _shared(obj):
+    """The C gate makes plain dictionaries, whose first entry threads race to set."""
+    if type(obj) is not dict:
+        return obj
+
+    def setdefault(key, default):
+        scheduler.step(obj, None, True)
+        return obj.setdefault(key, default[:] if isinstance(default, list) else default)
+
+    return SimpleNamespace(setdefault=setdefault)
+
+
 def _call(hook, *args):
     return ast.Call(ast.Name(hook.__name__ + "_", ast.Load()), list(args), [])
 
@@ -119,12 +135,14 @@ def _variable_attributes():
 class _Watcher(ast.NodeTransformer):
     def __init__(self):
         self._variable = _variable_attributes()
-        for hook in (_contain, _convert, _touch, _dereference):
+        for hook in (_contain, _convert, _touch, _dereference, _shared):
             setattr(builtins, hook.__name__ + "_", hook)
 
     def visit_Attribute(self, node):
         self.generic_visit(node)
-        if node.attr in self._variable:
+        if node.attr == "setdefault":
+            node.value = _call(_shared, node.value)
+        elif node.attr in self._variable:
             writes = ast.Constant(not isinstance(node.ctx, ast.Load))
             node.value = _call(_touch, node.value, ast.Constant(node.attr), writes)
         return node
@@ -170,29 +188,45 @@ def compile_source(source, path):
     return compile(tree, path, "exec")
 
 
-def _no_watchdog(*_):
-    raise RuntimeError("can't start new thread")
+class _OrderedRef(weakref.ref):
+    __hash__ = (0).__hash__
 
 
 def import_watched():
-    """Import the Python twin, and give the scheduler its steps, clock, sleeps and threads."""
+    """Import lifeguard, and give the scheduler its steps, clock, sleeps and threads."""
     assert "lifeguard" not in sys.modules
-    os.environ["LIFEGUARD_PURE"] = "1"
     _Importer.watcher = _Watcher()
     sys.meta_path.insert(0, _Importer)
-    from lifeguard import Deadline, Lease
-    from lifeguard._gate.twin import records, transition
-    from lifeguard._platform import stdlib
-    from lifeguard._platform.threads import spawn
+    import lifeguard
+    from lifeguard._calls import request
+    from lifeguard._core import deadlock, node
+    from lifeguard._platform import os_threads, stdlib, threads
 
     never_look_again()
     replace(time.monotonic, scheduler.now)
     replace(time.sleep, scheduler.pause)
     replace(queue.SimpleQueue, scheduler.Queue)
-    replace(spawn, scheduler.spawn)
     replace(stdlib.RLock, scheduler.RLock)
     stdlib.RLock = _thread.RLock  # the twin's mutex
-    replace(stdlib.start_new_thread, _no_watchdog)
+    replace(threads.task_numbers, {})  # each thread has its own entry
+    threads.start_new_thread = scheduler.spawn
+    threads.threads_are_greenlets = lambda: True  # so that it starts bare threads only
+    os_threads.current = lambda: None  # the scheduler's threads outlast their work
+
+    # A set's order must not depend on addresses.
+    node.Node.__hash__ = deadlock.Sleep.__hash__ = (0).__hash__
+    request.ref = _OrderedRef
+
+    if lifeguard.ACCELERATED:
+        from . import c_gate
+
+        c_gate.watch(_contain)
+    else:
+        _watch_twin()
+
+
+def _watch_twin():
+    from lifeguard._gate.twin import transition
 
     class Process(transition._Process):
         """Each race runs in a forked child, which makes a new one."""
@@ -202,5 +236,3 @@ def import_watched():
             self.mutex, self.leases = scheduler.GateMutex(self.mutex), _contain({})
 
     transition._Process = Process
-    for kind in (records.Node, Lease, Deadline):
-        kind.__hash__ = (0).__hash__  # a set's order must not depend on addresses

@@ -8,7 +8,7 @@ from threading import get_ident
 
 import lifeguard
 from lifeguard import BusyError, DestroyError
-from lifeguard._core.options import Background
+from lifeguard._core.options import Dispatcher
 
 from ..ledger import LOG
 from ..scheduler import pause
@@ -123,9 +123,13 @@ def failing_destructor_against_two_closers(ledger):
 @race
 def destructor_on_another_thread(ledger):
     callers = []
-    place = Background(lambda: get_ident() not in callers)
+
+    class Elsewhere(Dispatcher):
+        def is_here(self):
+            return get_ident() not in callers
+
     owner = ledger.handle("owner")
-    child = ledger.handle("child", owner=owner, destroy_on=place)
+    child = ledger.handle("child", owner=owner, destroy_on=Elsewhere())
 
     def as_caller(function, *args, **options):
         callers.append(get_ident())

@@ -138,8 +138,13 @@ def locked_child_against_owners_close(ledger):
         except ClosedError:
             ledger["child"].is_optional = True
 
-    with lock:
-        yield make, partial(owner.close, wait=False)
+    def close_and_unlock():
+        owner.close(wait=False)
+        held.release()
+
+    with ledger.handle("other", lock=lock) as other:
+        held = other.lease()
+        yield make, close_and_unlock
 
 
 @race
