@@ -297,3 +297,30 @@ def test_a_refused_lease_in_a_forked_child_admits_none_of_the_parents_waiters():
             print(os.wait()[1])
     """
     assert run_clean(code) == ["0"]
+
+
+def test_two_closes_that_wait_for_one_lock_do_not_wake_each_other_for_ever():
+    """The collector queues the sweeps that it wakes, so they would take turns and never nest."""
+    code = """
+        import gc, lifeguard
+        from tests.waiting import until
+
+        class Binding:
+            def __del__(self):
+                owner.close()
+
+        lock, owner = lifeguard.Lock(), lifeguard.Scope()
+        child = lifeguard.Handle("destroyed", print, owner=owner, lock=lock)
+        sibling = lifeguard.Handle("", None, owner=owner)
+        with lock:
+            child.close(wait=False)
+            with sibling.lease():
+                cycle = [Binding(), sibling.lease()]
+                owner.close(wait=False)
+            cycle.append(cycle)
+            del cycle
+            gc.collect()
+            print("collected")
+        until(lambda: owner.destroyed)
+    """
+    assert run_clean(code, env={"LIFEGUARD_PURE": "1"}, timeout=LIMIT) == ["collected", "destroyed"]

@@ -329,7 +329,8 @@ def _finish(node: Node, lease: LeaseRecord, called: bool) -> None:
             node.value = node.destroy = node.handle = node._refs = None
             node.options, node._kept = core.policy.PLAIN, {}
             _registry.pop(node, None)
-    end(lease)
+    if has_claim or lease.state != WAITING:  # a claim that failed has changed nothing
+        end(lease)
     if has_claim or node._state == DONE:
         wake(node._waiters)
 
