@@ -95,7 +95,11 @@ def _finish(sweep: Sweep, cancel: bool, wait: bool, timeout: float) -> None:
     if process.halted and _is_too_late(sweep):
         cancel = wait = False
     if wait and not in_collector() and not has_a_lease(stands_still, sweep):
-        _Closing(sweep, cancel, timeout).block()
+        try:
+            _Closing(sweep, cancel, timeout).block()
+        except BusyError:  # `run_close` does this too, but there Ctrl-C could cut it short for good
+            hand_over(sweep, cancel=False)
+            raise
         cancel = False
     if sweep.queue:
         hand_over(sweep, cancel)

@@ -23,6 +23,10 @@ def test_a_signal_handlers_close_while_a_destructor_is_being_put_off():
     require("inject close_that_defers --intruder close_in_signal_handler --frames 2")
 
 
+def test_ctrl_c_just_after_a_close_has_timed_out():
+    require("inject close_that_times_out --intruder interrupt --frames 1")
+
+
 def test_every_short_stack():
     require("recurse locked_lease last_lease_out")
 
