@@ -25,7 +25,7 @@ from .._core.node import refusal
 from .._core.version import Draining, make_version, retire_version, value_type
 from .._errors import ClosedError
 from .._gate import Lease
-from .._platform.interrupts import always
+from .._platform.interrupts import always, require_stack
 
 T = TypeVar("T")
 V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])
@@ -107,6 +107,7 @@ class Slot(Closeable, Source, Generic[V]):
 
         If this raises, nothing has changed and `new` is still the caller's.
         """
+        require_stack()  # to close the old version with
         successor = _Version(new)
         while True:
             version = self._open_version()

@@ -27,6 +27,10 @@ def test_ctrl_c_just_after_a_close_has_timed_out():
     require("inject close_that_times_out --intruder interrupt --frames 1")
 
 
+def test_a_swap_on_a_short_stack_closes_the_old_version_or_changes_nothing():
+    require("recurse swap")
+
+
 def test_every_short_stack():
     require("recurse locked_lease last_lease_out")
 
