@@ -16,11 +16,12 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from ctypes.util import find_library
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import lifeguard
 from benchmarks.comparison import Row, duration, ratio
+from tests.core import shapes
 
 LOCK = "`with threading.Lock()`"
 
@@ -207,6 +208,34 @@ def scaling() -> Iterator[Row]:
         yield Row(measure.format(count), f"{count // 10:,}", value, 15, 10, detail=detail)
 
 
+def time_shape(shape: Callable[[int], object], count: int) -> float:
+    gc.collect()
+    gc.disable()  # whether a full pass falls within a run says nothing of the shape
+    try:
+        start = time.process_time()
+        shape(count)
+        return time.process_time() - start
+    finally:
+        gc.enable()
+
+
+def growth(count: int = 2000) -> Iterator[Row]:
+    """The median and the worst of many shapes, and each other one that misses."""
+    rows = []
+    gc.freeze()
+    for name, shape in {**shapes.SHAPES, **shapes.THREADED}.items():
+        large, small = partial(time_shape, shape, count), partial(time_shape, shape, count // 10)
+        value, detail = ratio(large, small, 3)
+        rows.append(Row(name, f"{count // 10:,}", value, 15, 12, detail=detail))
+    gc.unfreeze()
+    rows.sort(key=lambda row: row.value)
+    measure = f"{count:,} edges, shares, transfers, swaps or leases: the {{}} of {len(rows)} shapes"
+    *others, worst = rows
+    yield replace(rows[len(rows) // 2], measure=measure.format("median"), detail="")
+    yield replace(worst, measure=measure.format("worst"), detail=worst.measure)
+    yield from (row for row in others if row.verdict == "MISSED")
+
+
 def import_time() -> Row:
     def importing(module: str) -> float:
         code = (
@@ -232,6 +261,7 @@ def measure() -> Iterator[Row]:
     yield from make_and_close()
     yield bytes_per_handle()
     yield from scaling()
+    yield from growth()
     yield import_time()
 
 

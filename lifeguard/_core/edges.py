@@ -2,9 +2,18 @@
 
 C frees a transferred resource along with its **recipient**, which may be long after its own node is
 done. So whatever it keeps or needs, at the transfer or later, is given to each recipient too.
+
+A line of recipients can be long, so a gift goes up it only as far as a recipient that has passed
+the same gift on before. That is noted once the whole line has it, so a repeat after Ctrl-C does not
+stop short. The line may grow at its top just as a gift is going up:
+
+    gift       is given to a recipient, then looks for that one's recipient
+    transfer   sets the recipient, then passes on all that the node has been given
+
+At least one of them sees the other's step.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,6 +44,7 @@ from .sweep import Sweep
 
 _NEED, _RECEIVED = object(), object()  # begin the keys of kept objects that are ours
 _NEEDED_BY = object()  # the key of the recipients that get an edge to a node if it leaves them
+_HELD_BY = object()  # the key of the recipients that have such an edge, each with the edge's key
 
 
 class _Need:
@@ -47,13 +57,35 @@ class _Need:
             as_collector(_remove_need, self.edge)
 
 
+class _ReceivedNeed(_Need):
+    """A recipient's edge. The node that it leads to lists it, for `transfer` to find."""
+
+    is_passed_on = False
+    listed_in: dict[int, tuple[Node, Hashable]] | None = None
+
+    def __del__(self) -> None:
+        if self.listed_in is not None:
+            self.listed_in.pop(id(self), None)
+        super().__del__()
+
+
+class _ReceivedObjects:
+    """The very dict that a node keeps its objects in, and so whatever is added to it."""
+
+    is_passed_on = False
+
+    def __init__(self, kept: object) -> None:
+        self.kept = kept
+
+
 def keep(node: Node, key: Hashable, obj: object) -> None:
     """A closed node still keeps: close may have begun after the caller gave C the pointer."""
     hash(key)
     resource = node.resource
     cell = resource.kept.setdefault(key, [None])
-    if recipients := _recipients(resource):  # a call on any of them can reach the old object
-        gate.replace(recipients[-1], cell[:], None)
+    if cell[0] is not None and resource.skip == TRANSFERRED:
+        *_, last = _recipients(resource)  # a call on any of them can reach the old object
+        gate.replace(last, cell[:], None)
     if _is_gone(node) or not gate.replace(resource, cell, obj):
         raise node.refusal()
     _pass_on_kept(resource)
@@ -66,30 +98,28 @@ def need(node: Node, key: Hashable, other: Node | None) -> None:
         _relink(node, other, NEED, None, f"{node.name!r} cannot need {other.name!r}")
         edge.edge = resource, other
     keep(node, (_NEED, key), edge)
-    for recipient in _recipients(resource):
-        _receive_need(recipient, (resource.serial, key), other)
+    _pass_on_need(resource, (resource.serial, key), other)
 
 
 def transfer(node: Node, to: Node) -> None:
     require_stack()
     resource, subject = node.resource, f"{node.name!r} cannot be transferred to {to.name!r}"
-    former = resource.owner
+    former, was_off_loop = resource.owner, resource.off_loop
     lifted: list[tuple[Node, Hashable]] = []
 
-    def lift(recipient: Node, key: Any) -> None:
-        edge = recipient.kept.get(key, [None])[0]
-        if type(edge) is _Need and edge.edge == (recipient, resource) and key[0] is _RECEIVED:
-            lifted.append((recipient, key[1]))
-            edge.edge = None
-            gate.relink(recipient, resource, None, NEED, None)
+    def lift_needs() -> None:
+        """A recipient that has been given a need of this node is about to free the node itself."""
+        holders = resource.kept.get(_HELD_BY, [{}])[0].copy()
+        line = set(_line(to.resource)) if holders else set()
+        for recipient, key in holders.values():
+            edge = recipient.kept.get((_RECEIVED, key), [None])[0]
+            if recipient in line and _is_edge(edge, recipient, resource):
+                lifted.append((recipient, key))
+                edge.edge = None
+                gate.relink(recipient, resource, None, NEED, None)
 
     def change_owner() -> None:
-        # A recipient that has been given a need of this node is about to free the node itself.
-        for recipient in [to.resource, *_recipients(to.resource)]:
-            lift(recipient, (_RECEIVED, resource))
-            if recipient in resource.dependants():  # it may have come under a key of `need`
-                for key in recipient.kept.copy():
-                    lift(recipient, key)
+        lift_needs()
         _relink(node, to, TRANSFER, resource.options.free_status, subject)
 
     def pass_on() -> None:
@@ -97,13 +127,13 @@ def transfer(node: Node, to: Node) -> None:
             _receive_need(recipient, key, resource)
         if resource.owner is to:
             _pass_on_kept(resource)
-            for recipient in _recipients(resource):
-                for other in resource.needs:
-                    _receive_need(recipient, other, other)
+            for other in resource.needs:
+                _pass_on_need(resource, other, other)
             for user in list(resource.kept.get(_NEEDED_BY, [()])[0]):
-                for recipient in [user, *_recipients(user)]:
+                for recipient in _line(user):  # even those that have passed it on, in vain
                     _receive_need(recipient, resource, resource)
-            _pass_on_off_loop(resource)
+            if not was_off_loop:
+                _pass_on_off_loop(resource)
 
     move = partial(while_pinned, [resource, to], PIN, partial(always, change_owner, pass_on))
     if (gone := always(move, partial(_sweep_if_closed, former))) is not None:
@@ -160,38 +190,74 @@ def _sweep_if_closed(node: Node | None) -> None:
         Sweep([node], ALONE, []).park()
 
 
-def _recipients(node: Node) -> list[Node]:
-    recipients = []
+def _recipients(node: Node) -> Iterator[Node]:
     while node.skip == TRANSFERRED:
-        recipients.append(node := node.owner.resource)
-    return recipients
+        node = node.owner.resource
+        yield node
+
+
+def _line(node: Node) -> Iterator[Node]:
+    yield node
+    yield from _recipients(node)
+
+
+def _own_entry(node: Node, key: Hashable, default: Any) -> Any:
+    return node.kept.setdefault(key, [default])[0]
+
+
+def _is_edge(held: object, node: Node, other: Node | None) -> bool:
+    return isinstance(held, _Need) and held.edge == (node, other)
 
 
 def _pass_on_kept(node: Node) -> None:
-    """Each recipient keeps the very dict of the one before, and so whatever is added to it."""
+    if not node.kept:
+        return
+    gifts = []
     for recipient in _recipients(node):
-        if node.kept:
-            recipient.kept.setdefault((_RECEIVED, node.serial), [node.kept])
+        gift = _own_entry(recipient, (_RECEIVED, node.serial), _ReceivedObjects(node.kept))
+        if gift.is_passed_on:
+            break
+        gifts.append(gift)
         node = recipient
+    for gift in gifts:
+        gift.is_passed_on = True
 
 
-def _receive_need(recipient: Node, key: Hashable, other: Node | None) -> None:
+def _pass_on_need(node: Node, key: Hashable, other: Node | None) -> None:
+    gifts: list[_ReceivedNeed] = []
+    for recipient in _recipients(node):
+        gift = _receive_need(recipient, key, other)
+        if not isinstance(gift, _ReceivedNeed):  # this one could not have an edge
+            gifts.clear()
+        elif gift.is_passed_on:
+            break
+        else:
+            gifts.append(gift)
+    if key is other:  # under any other key, a recipient further up may have it replaced
+        for gift in gifts:
+            gift.is_passed_on = True
+
+
+def _receive_need(recipient: Node, key: Hashable, other: Node | None) -> object:
     cell = recipient.kept.setdefault((_RECEIVED, key), [None])
-    if type(held := cell[0]) is not _Need or held.edge != (recipient, other):
-        gate.replace(recipient, cell, None if other is None else _hold(recipient, other))
+    if not _is_edge(cell[0], recipient, other):
+        gate.replace(recipient, cell, None if other is None else _hold(recipient, key, other))
+    return cell[0]
 
 
-def _hold(recipient: Node, other: Node) -> object:
+def _hold(recipient: Node, key: Hashable, other: Node) -> object:
     """What a recipient has to keep, so that `other` lasts as long as it does."""
-    line = [other.resource, *_recipients(other.resource)]
-    if recipient in line:  # they are freed together
-        for each in line[: line.index(recipient)]:
-            each.kept.setdefault(_NEEDED_BY, [set()])[0].add(recipient)
-        return None
-    edge = _Need()
+    edge = _ReceivedNeed()
+    edge.listed_in = listed_in = _own_entry(other, _HELD_BY, {})
+    listed_in[id(edge)] = recipient, key
     if gate.relink(recipient, None, other, NEED_EVEN_IF_CLOSED, None) != CYCLE:
         edge.edge = recipient, other
         return edge
+    line = list(_line(other.resource))
+    if recipient in line:  # they are freed together
+        for each in line[: line.index(recipient)]:
+            _own_entry(each, _NEEDED_BY, set()).add(recipient)
+        return None
     # It depends on the recipient, and so can last only until that is closed.
     share = ShareNode(other.value, None, other.name, QUIET)
     handle: object = gate.BaseHandle()

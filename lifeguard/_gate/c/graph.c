@@ -645,15 +645,35 @@ abandon(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 }
 
 static int
-leave_with(Lease *lease, PyObject *old)
+is_in_use(Node *node)
 {
-    if (lease->state != HELD) {
+    return current(node)->count > 0 || (node->state == DESTROYING && !ring_is_empty(&node->leases));
+}
+
+static int
+leave_with(Node *node, PyObject *old)
+{
+    if (!is_in_use(node)) {
         return 0;
     }
-    if (lease->kept == NULL && (lease->kept = PyList_New(0)) == NULL) {
-        return -1;
+    Link *at = node->leases.previous;
+    while (ITEM(Lease, on_node, at)->kept == NULL && at->previous != &node->leases) {
+        at = at->previous;
     }
-    return PyList_Append(lease->kept, old);
+    PyObject *older = NULL;
+    for (; at != &node->leases; at = at->next) {
+        Lease *lease = ITEM(Lease, on_node, at);
+        if (lease->kept == NULL) {
+            PyObject *kept = PyList_New(0);
+            if (kept == NULL || (older != NULL && PyList_Append(older, kept) < 0)) {
+                Py_XDECREF(kept);
+                return -1;
+            }
+            lease->kept = kept;
+        }
+        older = lease->kept;
+    }
+    return PyList_Append(older, old);
 }
 
 #define EACH_HELD(at)                                                                             \
@@ -671,10 +691,7 @@ leave_by_dependants(Node *node, PyObject *old, size_t budget)
     int status = reach(found, node, BELOW, budget);
     forget_seen(found);
     for (Py_ssize_t i = 0; status == 1 && i < PyList_GET_SIZE(found); i++) {
-        Node *each = current((Node *)PyList_GET_ITEM(found, i));
-        EACH(at, &each->leases) {
-            status |= leave_with(ITEM(Lease, on_node, at), old);
-        }
+        status |= leave_with((Node *)PyList_GET_ITEM(found, i), old);
     }
     Py_DECREF(found);
     return status;
@@ -689,8 +706,8 @@ leave_by_leases(Node *node, PyObject *old, size_t budget)
         }
     }
     EACH_HELD(at) {
-        Lease *lease = ITEM(Lease, in_process, at);
-        if (lease->node && depends_on(lease->node, node) && leave_with(lease, old) < 0) {
+        Node *leased = ITEM(Lease, in_process, at)->node;
+        if (leased && depends_on(leased, node) && leave_with(leased, old) < 0) {
             return -1;
         }
     }

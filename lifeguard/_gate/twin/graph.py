@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
 from functools import partial
 from heapq import heappop, heappush
-from itertools import islice
+from itertools import islice, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -376,21 +376,42 @@ def replace(node: Node, cell: list[Any], new: object) -> bool:
     if node._state > CLOSED or not node._is_usable():
         return False
     if (old := cell[0]) is not None:
-        for lease in _leases_at_or_below(node):
-            if lease.state == HELD:
-                lease.kept.append(old)
+        for each in _in_use_at_or_below(node):
+            lease = _newest_lease(each)
+            lease.kept.append(old)
         let_go(old)
     cell[0] = new
     return True
 
 
-def _leases_at_or_below(node: Node) -> list[LeaseRecord]:
+def _in_use_at_or_below(node: Node) -> list[Node]:
     """Found from the dependants or from the process's leases, whichever are fewer."""
     held: Any = process().leases
     nodes = list(islice(_below(node), len(held) + 1))
     if len(nodes) > len(held):
-        return [lease for lease in list(held) if lease.node and _depends_on(lease.node, node)]
-    return [lease for each in nodes for lease in list(each._leases) if lease in held]
+        nodes = [lease.node for lease in list(held) if lease.node and _depends_on(lease.node, node)]
+    for each in nodes:
+        each._inherit()
+    return [each for each in nodes if each._leases and (each._count or each._state == DESTROYING)]
+
+
+def _newest_lease(node: Node) -> LeaseRecord:
+    """What this lease keeps lasts until all the node's leases have ended.
+
+    That is because each lease keeps the list of the one after it. A lease that keeps anything has
+    been linked in that way already, as have those before it, so each is visited only once.
+    """
+    leases = []
+    try:
+        for lease in reversed(node._leases):
+            leases.append(lease)
+            if lease.kept:
+                break
+    except RuntimeError:  # a signal handler added one
+        return _newest_lease(node)
+    for older, newer in pairwise(reversed(leases)):
+        older.kept.append(newer.kept)
+    return leases[0]
 
 
 @adds
