@@ -48,6 +48,8 @@ class _Mine(ThreadLocal):  # type: ignore[misc, valid-type]
 
 
 class _AfterPass:
+    work: list[_Work] | None = None  # if Ctrl-C cuts `__init__` short
+
     def __init__(self, work: list[_Work]) -> None:
         self.work = work
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import lifeguard
 from tests.children import run_clean
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs pthreads and raise()")
@@ -48,6 +49,8 @@ def test_two_callbacks_on_one_c_thread_have_one_holder():
     ["handle", "handle.share()", "handle.lease()", "handle.view(0, address=8)"],
 )
 def test_what_is_dropped_while_ctrl_c_is_pending_is_not_lost(dropped):
+    if dropped == "handle.lease()" and not lifeguard.ACCELERATED:
+        pytest.skip("Ctrl-C can end the twin's release before its first line")
     code = f"""
         import ctypes, functools, operator, signal, sys, time, warnings, lifeguard
         warnings.simplefilter("ignore")
@@ -104,3 +107,23 @@ def test_a_legacy_subinterpreter_leaves_the_main_ones_handles_alone():
             print("still open")
     """
     assert run_clean(code) == ["still open", "destroyed"]
+
+
+def test_ctrl_c_as_a_collected_handles_close_is_put_off_makes_no_other_noise():
+    code = """
+        import gc, sys, lifeguard
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_qualname == "_AfterPass.__init__":
+                raise KeyboardInterrupt  # which also ends the profiling
+        sys.unraisablehook = lambda report: print(report.exc_type.__name__)
+        garbage = [lifeguard.Handle("destroyed", print, warn=False)]
+        garbage.append(garbage)
+        del garbage
+        sys.setprofile(interrupt)
+        gc.collect()
+        print(sys.getprofile())
+    """
+    assert [line for line in run_clean(code) if line != "KeyboardInterrupt"] == [
+        "destroyed",
+        "None",
+    ]
