@@ -37,6 +37,7 @@ class Blockers(NamedTuple):
 
 class Sleeper(Protocol):
     may_fail: bool
+    serial: int
 
     def blockers(self) -> Blockers | None: ...
 
@@ -83,7 +84,8 @@ def find_victim(sleep: Sleep) -> Sleeper | None:
     if not (cycle and all(each.is_listed() for each in cycle)):
         return None
     candidates = [each.wait for each in cycle if each.wait.may_fail]
-    return max(candidates, key=lambda wait: wait.rank(), default=None)
+    # Every searcher must choose the same, even of two waits that began on one tick of the clock.
+    return max(candidates, key=lambda wait: (wait.rank(), wait.serial), default=None)
 
 
 def _cycle(first: Sleep, counts: Callable[[Sleep], bool]) -> set[Sleep]:

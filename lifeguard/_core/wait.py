@@ -14,6 +14,7 @@ pause that doubles.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
@@ -35,6 +36,8 @@ STALL = 10.0  # seconds after which a wait explains itself
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 0.8
 _LEAST_AT_EXIT = 0.1  # seconds that a destructor may wait, even when the exit's time is up
 
+_serials = itertools.count()
+
 
 class Crowd:
     """Something that many may wait for at once. One log line speaks for all who were waiting."""
@@ -51,6 +54,7 @@ class Wait:
 
     def __init__(self, timeout: float = inf) -> None:
         self.began = monotonic()
+        self.serial = next(_serials)
         self.due = self.began + timeout
         self.holder = gate.current_holder()
         self.is_async = False

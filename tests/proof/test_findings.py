@@ -324,3 +324,24 @@ def test_two_closes_that_wait_for_one_lock_do_not_wake_each_other_for_ever():
         until(lambda: owner.destroyed)
     """
     assert run_clean(code, env={"LIFEGUARD_PURE": "1"}, timeout=LIMIT) == ["collected", "destroyed"]
+
+
+def test_one_of_two_waits_that_cross_fails_though_they_began_on_the_same_tick():
+    code = """
+        import threading, lifeguard
+        from lifeguard._core import wait
+        from tests.waiting import LIMIT, in_thread
+
+        def take_both(first, second):
+            with first:
+                barrier.wait()
+                with second:
+                    pass
+
+        wait.monotonic = lambda: 0.0
+        lifeguard._core.deadlock.Sleep.__hash__ = lambda self: 0  # as if they collided in a set
+        a, b, barrier = lifeguard.Lock(), lifeguard.Lock(), threading.Barrier(2)
+        threads = [in_thread(take_both, a, b), in_thread(take_both, b, a)]
+        print(sorted(type(each.exception(LIMIT)).__name__ for each in threads))
+    """
+    assert run_clean(code) == ["['BusyError', 'NoneType']"]
