@@ -76,6 +76,11 @@ def _task_key(holder: Holder) -> Hashable:
     return "task", id(holder.task)
 
 
+def waits_of(holders: Iterable[Holder]) -> list[Sleeper]:
+    """The waits in which these holders are asleep. One that is taking a look is left out."""
+    return [sleep.wait for sleep in _asleep(holders, lambda _: True)]
+
+
 def find_victim(sleep: Sleep) -> Sleeper | None:
     """If this sleep is on a cycle, the wait that has to fail."""
     cycle = _cycle(sleep, lambda _: True)
