@@ -5,12 +5,17 @@ but what it owns stays open until the old ones have ended. Any of them may be th
 and so be left with its destructors, which therefore never run on an event loop.
 """
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from .._gate.terms import DONE
+from .._gate import Lease, gate
+from .._gate.holder import Holder
+from .._gate.terms import CALL, CYCLE, DONE, NEED
 from .close import retire
 from .handle import Handle
 from .node import Node, owned
+from .wait import Wait
 
 _FEW = 16
 
@@ -37,6 +42,62 @@ def retire_version(handle: Handle[Any]) -> None:
 
 def value_type(handle: Handle[Any]) -> type:
     return type(handle._node.value)
+
+
+# What a cache asks about its entries.
+
+# `on_release(lease, key, function)` has `function()` called when the lease ends, on whichever
+# thread ends it. The function must not block, and may be called twice.
+on_release: Callable[[Lease[Any], None, Callable[[], object]], None] = gate.watch
+
+
+def wake_on_close(wait: Wait, handle: Handle[Any]) -> None:
+    """Call it in each look, before testing `handle.closed`."""
+    wait.watch(handle._node)
+
+
+def holders_under(handles: Iterable[Handle[Any]], only_calls: bool) -> list[Holder | None]:
+    """The holder of each lease on these handles and on all that they own. None is queued work.
+
+    Besides calls, there are the leases of destructors, hooks and callbacks that are running.
+    """
+    return [
+        holder
+        for node in owned(handle._node for handle in handles)
+        for holder, role, _ in node.leases()
+        if role == CALL or not only_calls
+    ]
+
+
+def is_needed_from_outside(handles: Iterable[Handle[Any]]) -> bool:
+    """Whether a share, a view or a dependant keeps these handles, or something that they own."""
+    parts = set(owned(handle._node for handle in handles))
+    return any(not parts.issuperset(part.dependants()) for part in parts)
+
+
+def is_part_of(handle: Handle[Any], version: Handle[Any]) -> bool:
+    node: Node | None = handle._node
+    while node is not None and node is not version._node:
+        node = node.owner
+    return node is not None
+
+
+def tie_to(handle: Handle[Any], version: Handle[Any], outer: Handle[Any]) -> None:
+    """Do for a handle that the version does not own what an owner would, short of closing it.
+
+    A close that cancels the version's calls also cancels the handle's, and `outer`, which owns the
+    version, is destroyed only after the handle.
+    """
+
+    def cancel(_value: object) -> None:
+        if not handle.closed:
+            handle.cancel(owned=True)
+
+    # Not a need of the version itself, whose hook would then wait until the handle is closed.
+    if gate.relink(handle._node, None, outer._node, NEED, None) == CYCLE:
+        raise ValueError(f"{outer.name!r} cannot hold {handle.name!r}, on which it depends")
+    version._node.options = replace(version._node.options, cancel=cancel)
+    keep_off_loop(handle)
 
 
 class Draining:

@@ -1,20 +1,18 @@
-"""A cache of resources under a budget. Lifetimes go through lifeguard's public names only.
+"""A cache of resources under a budget. Each module imports only from those below it.
 
-    cache.py     the public class: hits, evict and close
-    miss.py      how a caller waits for everything else
-    wait.py      what it tells the keeper
-    keeper.py    the one thread that decides what loads and what leaves
-    entry.py     one version of a key: its handles, its load and its leases
-    ledger.py    who holds each lease
-    victims.py   which entries to evict, given which are busy
-    policy.py    which key will be needed last
-    deadlock.py  which waits can never end
-    settings.py  the arguments
-    stats.py     what `stats()` returns
+    cache     the public class, and the hit
+    miss      a caller's wait for anything else
+    stats     what `stats()` returns
+    table     the one lock, and each step in an entry's life
+    room      the budget, and the queue for it
+    victims   which entries to evict; `policy` guesses which key will be needed last
+    entry     one version of a key: its handles, its load and its leases
+    jobs      the threads on which `size`, `load` and destructors run
+    settings  the arguments; `keys` names a key in messages
 
-There is no lock. A caller may be a finalizer or a signal handler, and may meet Ctrl-C on any line,
-so it makes only changes that are whole in one step, and then wakes the keeper. The keeper acts on
-what it finds, never on why it was woken, so a wake that is lost or repeated costs only time.
+Callers never take the lock. A caller may be an event loop, a signal handler or a finalizer, and may
+meet Ctrl-C on any line. So it only reads the tables, and posts an event for what it wants changed.
+The events are handled under the lock, by the thread that goes on to do the work which they lead to.
 """
 
 from .cache import Cache

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from contextvars import Context
+from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, Generic, NoReturn, TypeVar
 
 from ..._core.arguments import seconds
+from ..._core.awaitables import AsyncLease
 from ..._core.closeable import Closeable
-from ..._core.handle import Handle, HandleLike
+from ..._core.handle import Handle, HandleLike, require_handle
+from ..._core.version import retire_version
 from ..._gate import Lease
-from .keeper import Keeper
+from ..._platform.waiter import checkpoint
 from .miss import Miss
 from .settings import Settings
 from .stats import CacheStats, collect
+from .table import Table
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -45,26 +49,27 @@ class Cache(Closeable, Generic[K, V]):
     ) -> None:
         self._settings = Settings(load, budget, size, idle)
         self._name, self._owner = "Cache" if name is None else name, owner
-        self._successors: dict[Keeper, tuple[Keeper, Handle[Any]]] = {}
-        self._keeper, self._guard = self._open(owner)
+        self._successors: dict[Table, tuple[Table, Handle[Table]]] = {}
+        self._table, self._guard = self._open(owner)
 
-    def _open(self, owner: HandleLike | None) -> tuple[Keeper, Handle[Any]]:
-        """A keeper, and a handle that only this object refers to: dropping it closes the cache."""
-        keeper = Keeper(self._settings, self._name, owner)
-        guard = Handle(keeper, _retire, name=self._name, owner=keeper.handle, warn=owner is None)
-        return keeper, guard
+    def _open(self, owner: HandleLike | None) -> tuple[Table, Handle[Table]]:
+        """A table, and a handle that only this object refers to: dropping it closes the cache."""
+        table = Table(self._settings, self._name, owner)
+        guard = Handle(table, _close, name=self._name, owner=table.handle, warn=owner is None)
+        return table, guard
 
-    def _here(self) -> Keeper:
-        """The keeper for this process. A forked child gets a new one, on first use."""
-        while (keeper := self._keeper).entrances.forked:
-            owner = self._owner
-            if owner is not None and getattr(owner, "handle", owner).closed:  # type: ignore[union-attr]
+    def _here(self) -> Table:
+        """The table for this process. A forked child gets a new one, on first use."""
+        while self._table.handle.forked:
+            inherited, owner = self._table, self._owner
+            if owner is not None and require_handle("owner", owner).closed:
                 owner = None
-            opened = Context().run(self._open, owner)
-            self._keeper, self._guard = chosen = self._successors.setdefault(keeper, opened)
+            opened = Context().run(self._open, owner)  # so that no `adopt` takes it
+            chosen = self._successors.setdefault(inherited, opened)
+            self._table, self._guard = chosen
             if chosen is not opened:
                 opened[0].handle.close()
-        return keeper
+        return self._table
 
     @property
     def handle(self) -> Handle[Any]:
@@ -79,74 +84,38 @@ class Cache(Closeable, Generic[K, V]):
         """
         if timeout is not None and not (type(timeout) in _PLAIN and timeout >= 0):
             timeout = seconds(timeout)
-        return self._hit(key) or self._miss(key, timeout).wait()
+        return self._hit(key) or Miss(self._here(), key, seconds(timeout), False).take()
 
     def alease(self, key: K, *, timeout: float | None = None) -> AsyncLease[V]:
         """The same for `async with`, waiting without blocking the event loop."""
-        return AsyncLease(self, key, None if timeout is None else seconds(timeout))
+        return AsyncLease(partial(self._take_lease, key), None, timeout)
+
+    async def _take_lease(self, key: K, _on_cancel: object, due: float) -> Any:
+        await checkpoint()
+        return self._hit(key) or await Miss(self._here(), key, due - monotonic(), False).atake()
 
     def reload(self, key: K) -> None:
         """Load a key again, and swap the new version in. Leases finish on the old one.
 
         Both count against the budget meanwhile. If this raises, the old version goes on serving.
         """
-        self._miss(key, None, is_reload=True).wait()
+        Miss(self._here(), key, inf, is_reload=True).take()
 
     async def areload(self, key: K) -> None:
         """Like `reload`, without blocking the event loop."""
-        await self._miss(key, None, is_reload=True).await_()
+        await Miss(self._here(), key, inf, is_reload=True).atake()
 
     def evict(self, key: K) -> bool:
         """Give the loaded version no new leases, and close it after the last. False if none is."""
-        keeper = self._here()
-        keeper.check_open()
-        if (entry := keeper.serving.get(key)) is None:
-            return False
-        try:
-            is_evicted = keeper.dismiss(entry, "evict")
-            if is_evicted and not entry.owed:
-                entry.retire()
-            return is_evicted
-        finally:
-            keeper.wake()
+        table = self._here()
+        table.check_open()
+        row = table.rows.get(key)
+        entry = None if row is None else row.ready
+        return entry is not None and table.evict(entry)
 
     def stats(self) -> CacheStats:
         """The totals, and each entry. It never waits, and works after close too."""
         return collect(self._here())
-
-    @property
-    def closed(self) -> bool:
-        return self._here().entrances.closed
-
-    def close(
-        self, *, cancel: bool = True, wait: bool = True, timeout: float | None = None
-    ) -> None:
-        """End every wait, stop the loads and runs in flight, and destroy every entry.
-
-        With `cancel=False`, loads run to their end, and an entry is usable until its leases end.
-        """
-        keeper, due = self._here(), monotonic() + seconds(timeout)
-        if cancel:
-            return keeper.handle.close(wait=wait, timeout=timeout)
-        with _as_closer(keeper):
-            keeper.entrances.close(cancel=False, wait=wait, timeout=timeout)
-            if keeper.is_drained:
-                keeper.handle.close(cancel=False, wait=wait, timeout=_left(due))
-
-    def aclose(
-        self, *, cancel: bool = True, timeout: float | None = None
-    ) -> Coroutine[Any, Any, None]:
-        """Like `close`, without blocking the event loop."""
-        return self._aclose(cancel, seconds(timeout))
-
-    async def _aclose(self, cancel: bool, timeout: float) -> None:
-        keeper, due = self._here(), monotonic() + timeout
-        if cancel:
-            return await keeper.handle.aclose(timeout=timeout)
-        with _as_closer(keeper):
-            await keeper.entrances.aclose(cancel=False, timeout=timeout)
-            if keeper.is_drained:
-                await keeper.handle.aclose(cancel=False, timeout=_left(due))
 
     def __repr__(self) -> str:
         return f"<Cache {self._name!r} {'closed' if self.closed else 'open'}>"
@@ -155,66 +124,28 @@ class Cache(Closeable, Generic[K, V]):
         raise TypeError("a Cache cannot be copied or pickled; make one in each process")
 
     def _hit(self, key: K) -> Lease[V] | None:
-        keeper = self._keeper
-        entry = keeper.serving.get(key)
-        if entry is None or entry.is_leaving or entry.given.closed:
+        """An entry that is evicted meanwhile either refuses the lease, or waits for it."""
+        table = self._table
+        row = table.rows.get(key)
+        entry = None if row is None else row.ready
+        if entry is None or entry.is_dismissed or entry.given.closed:
             return None
         lease = None
         try:
-            if (lease := entry.lease()) is not None:
-                keeper.hits.add()
-                if (usage := entry.usage) is not keeper.last_use:
-                    keeper.last_use = usage
-                    keeper.uses.append(usage)
+            lease = entry.lease()
+            if lease is not None:
+                table.hits.add()
+                victims, usage = table.victims, entry.usage
+                if usage is not victims.last_use:
+                    victims.last_use = usage
+                    victims.uses.append(usage)
             return lease
         except BaseException:  # Ctrl-C, whose traceback would keep the lease
             if lease is not None:
                 lease.release()
             raise
 
-    def _miss(self, key: K, timeout: float | None, is_reload: bool = False) -> Miss:
-        return Miss(self._here(), key, seconds(timeout), is_reload)
 
-
-class AsyncLease(Generic[V]):
-    """What `Cache.alease` returns, for `async with`."""
-
-    __slots__ = ("_cache", "_key", "_lease", "_timeout")
-
-    def __init__(self, cache: Cache[Any, V], key: Hashable, timeout: float | None) -> None:
-        self._cache, self._key, self._timeout = cache, key, timeout
-        self._lease: Any = None
-
-    async def __aenter__(self) -> V:
-        if self._lease is not None:
-            raise RuntimeError("this alease() has been entered; call alease() again for each block")
-        cache, key, self._lease = self._cache, self._key, False
-        self._lease = cache._hit(key) or await cache._miss(key, self._timeout).await_()
-        value: V = self._lease.__enter__()
-        return value
-
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        lease, self._lease = self._lease, False
-        lease.__exit__(kind, error, traceback)
-
-
-@contextmanager
-def _as_closer(keeper: Keeper) -> Iterator[None]:
-    """The last lease out sets `is_drained` and then looks for closers; we do the reverse."""
-    me = object()
-    try:
-        keeper.closers.add(me)
-        yield
-    finally:
-        keeper.closers.discard(me)
-        if keeper.is_drained and not keeper.handle.closed:
-            keeper.handle.close(cancel=False, wait=False)
-
-
-def _retire(keeper: Keeper) -> None:
-    if not keeper.entrances.closed:
-        keeper.entrances.close(cancel=False, wait=False)
-
-
-def _left(due: float) -> float:
-    return max(0.0, due - monotonic())
+def _close(table: Table) -> None:
+    if not table.handle.closed:
+        retire_version(table.handle)

@@ -1,273 +1,331 @@
 """One version of a key. Its handles leave all the ordering to the core:
 
     cache
-     ├── entrances                  closing this retires them all; its destructor closes the cache
-     │    └── entrance ┄┄┄┐         closing this retires the entry; its destructor closes the charge
-     │         └── door   ┆         what callers lease; its value is what `load` returned
-     └── charge           ┆         its destructor gives the entry's size back to the budget
-          └── contents <┄┄┘         from `adopt`: owns all that `load` made
+     └── room             made as the load begins; its destructor gives the entry's size back
+          └── contents    from `adopt`: a version that drains, and what callers lease
+               └── all that `load` made
 
-So the contents stay open until the last lease has ended, and the charge lasts for as long as a
-share, a view or a call keeps any part of them from being destroyed.
+So what `load` made stays open until the last lease has ended, however the close began. And the room
+is taken for as long as a share, a view or a call keeps any part from being destroyed.
 """
 
 from __future__ import annotations
 
+import itertools
 import traceback
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import ContextVar
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, Literal, Protocol, TypeAlias
 from weakref import ref
 
 from ..._calls import call
 from ..._core.arguments import RUNS_LATER
 from ..._core.handle import Handle
-from ..._core.node import owned
+from ..._core.leases import holder_of
+from ..._core.node import find_handle
+from ..._core.records import Holder
+from ..._core.version import (
+    holders_under,
+    is_needed_from_outside,
+    is_part_of,
+    make_version,
+    on_release,
+    retire_version,
+    tie_to,
+)
 from ..._errors import ClosedError
 from ..._gate import Lease
-from ..._gate.terms import DONE
 from ..adopt import adopt
-from ..slot import Slot
-from .ledger import Ledger, stamp_of
+from .keys import label_of
 from .policy import Usage
 from .settings import Size
-from .wait import Wait, current_holder, working_for
 
-_PATIENCE = 0.1  # seconds for which a load counts on an entry that is held up in leaving
+Stage: TypeAlias = Literal["sizing", "queued", "loading", "ready", "leaving", "gone"]
+Reason: TypeAlias = Literal["room", "idle", "evict", "replaced"]
+
+_PATIENCE = 0.1  # seconds for which a load counts on the room of an entry that is slow to leave
+_serials = itertools.count()
+
+# The entry whose `size`, `load` or destructors are running in this context.
+working_for: ContextVar[Entry | None] = ContextVar("lifeguard.cache", default=None)
+
+
+class Waiting(Protocol):
+    """What the tables need of a caller's wait."""
+
+    row: Row
+    holder: Holder
+    is_reload: bool
+    entry: Entry | None
+    asked_by: Entry | None  # the entry that the caller is working for
+    wake: Callable[[], object]
+
+    def is_gone(self) -> bool:
+        """Whether the caller has stopped waiting, or will never run again."""
+
+    def answer(self, error: BaseException | None = None) -> None: ...
+
+
+class Row:
+    """The entries of one key. Tables refer to the row, so no key is hashed under the lock."""
+
+    __slots__ = (
+        "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready", "usage",
+    )  # fmt: skip
+
+    def __init__(self, key: Hashable) -> None:
+        self.key, self.hash, self.label = key, hash(key), label_of(key)
+        self.usage: Usage | None = None
+        self.queued: Entry | None = None  # waiting for its size, for room, or for `loading`
+        self.loading: Entry | None = None
+        self.ready: Entry | None = None
+        self.leaving: dict[Entry, None] = {}
+        self.is_removed = False
+
+    def is_empty(self) -> bool:
+        return not (self.queued or self.loading or self.ready or self.leaving)
 
 
 class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
-        "_charge", "_contents", "_door", "_entrance", "_is_released", "_ledger", "_old_door",
-        "_probed_at", "_stamp", "_stray", "_turnover", "_wake", "asked_at", "error",
-        "expected_until", "given", "has_opened", "idle_limit", "is_leaving", "is_loaded",
-        "is_retired", "is_sized", "key", "label", "last_busy", "replaces", "since", "size", "usage",
-        "waits",
+        "_borrowed", "_closer", "_dismissal", "_handles", "_is_released", "_leases", "_notify",
+        "asked_at", "contents", "expected_until", "given", "has_job", "idle_limit", "is_dismissed",
+        "is_loaded",
+        "last_busy", "nested", "row", "serial", "since", "size", "sizings", "stage", "usage",
+        "waits", "wanted_since", "worker",
     )  # fmt: skip
 
     # These exist once it has loaded.
-    _door: Handle[Any]
-    _old_door: Handle[Any]  # the one that was last probed
-    _entrance: Handle[Any]
-    _contents: Handle[Any]
+    contents: Handle[Any]
     given: Handle[Any]  # the handle that `load` returned, or else the contents
 
-    def __init__(
-        self, key: Hashable, label: str, usage: Usage, ledger: Ledger, wake: Callable[[], object]
-    ) -> None:
-        self.key, self.label, self.usage, self._wake = key, label, usage, wake
+    def __init__(self, row: Row, usage: Usage, notify: Callable[[Entry], object]) -> None:
+        """`notify(entry)` has the tables look at it again. It never blocks."""
+        self.row, self.usage, self._notify = row, usage, notify
+        self.serial = next(_serials)
+
+        # Written under the lock.
+        self.stage: Stage = "sizing"
         self.size: Size = 0
+        self.sizings = 0  # only the answer to the latest counts
         self.idle_limit = inf
-        self.waits: dict[Wait, None] = {}
-        self.error: BaseException | None = None
-        self.replaces: Entry | None = None
-        # Its stages, in order. None of them is ever unset.
-        self.is_sized = False
-        self.is_loaded = False
-        self.has_opened = False  # to hits
-        self.is_leaving = False
-        self.is_retired = False  # its entrance has been closed
-        self.asked_at = self.since = monotonic()
+        self.wanted_since = -inf  # when a load began to wait for its leases
+        self.has_job = False  # a job is closing it, and an update follows that
+
+        # Written by callers and jobs too.
+        self.waits: dict[Waiting, None] = {}
+        self.worker: Holder | None = None  # who runs its job
+        self.nested: dict[Waiting, None] = {}  # the waits that its job is in
+        self.is_loaded = self.is_dismissed = False
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
+        self.asked_at = self.since = self.last_busy = monotonic()
 
-        self._charge: Handle[Any] | None = None
+        self._handles: list[Handle[Any]] = []  # the room, and a result that is not its part
+        self._leases: dict[ref[Lease[Any]], float] = {}  # when each began
+        self._borrowed: list[tuple[Entry, ref[Lease[Any]]]] = []  # the leases that its load took
+        self._dismissal: dict[None, tuple[Reason]] = {}
         self._is_released = False
-        self._stray: Handle[Any] | None = None
-        self._probed_at: float | None = None
-        self._turnover: float | None = None
-
-        self.last_busy = self.since
-        self._ledger, self._stamp = ledger, stamp_of(self)
 
     # Loading
 
-    def load(
-        self, load: Callable[[Any], object], cache: Handle[Any], entrances: Handle[Any]
-    ) -> None:
+    def load(self, load: Callable[[Any], object], cache: Handle[Any]) -> None:
         """Run under a call, so that closing the cache stops the load and waits for it."""
-        name = f"{self.label} in {cache.name}"
+        name = f"{self.row.label} in {cache.name}"
         try:
             with cache.lease():  # a handle that is made after its owner's destruction is leaked
-                charge = Handle(self, Entry._release, name=name, owner=cache, warn=False)
-                self._charge = charge
-            call(charge, lambda _: self._fill(partial(load, self.key), charge, entrances))
+                room = Handle(self, Entry._release, name=name, owner=cache, warn=False)
+                self._handles.append(room)
+            call(room, lambda _: self._fill(load, room))
         except BaseException as error:
             _clear_frames(error)
-            if self._charge is not None:
-                self._charge.close(cancel=False, wait=False)
             raise
+        finally:
+            self._borrowed.clear()
         self.last_busy = self.since = monotonic()
         self.is_loaded = True
 
-    def _fill(
-        self, load: Callable[[], object], charge: Handle[Any], entrances: Handle[Any]
-    ) -> None:
-        def checked() -> object:
-            if (result := load()) is None:
-                raise ValueError(f"load({self.label}) returned None")
-            return result
+    def _fill(self, load: Callable[[Any], object], room: Handle[Any]) -> None:
+        results: list[object] = []
 
-        self._contents = adopt(checked, close=self._close_stray, name=charge.name, owner=charge)
-        # An entrance that was made after its owner had been destroyed would be leaked.
-        with self._contents.lease() as result, entrances.lease():
-            self.given = _handle_of(result) or self._contents
-            if self.given.closed:
-                raise ClosedError(f"load({self.label}) returned {self.given.name!r}, closed")
-            # What has been in a Slot is never destroyed on an event loop's thread.
-            for handle in {self._contents, self.given}:
-                Slot(handle)
-            self._entrance = Handle(
-                self,
-                lambda entry: entrances.closed or entry.close_contents(),
-                name=charge.name,
-                owner=entrances,
-                needs=[self._contents],
-                cancel=Entry._cancel_stray,
-                warn=False,
+        def build() -> object:
+            results.append(load(self.row.key))
+            if results[0] is None:
+                raise ValueError(f"load({self.row.label}) returned None")
+            self._refuse_kept_leases()
+            return results[0]
+
+        try:
+            self.contents = self.given = adopt(build, close=id, name=room.name, owner=room)
+            make_version(self.contents)
+            # A close may come at any time, and must not destroy the contents under this thread.
+            lease = self.contents.lease()
+        except BaseException:
+            if results:
+                _close_result(results[0])
+            raise
+        with lease as result:
+            self._take_result(result, room)
+
+    def _take_result(self, result: object, room: Handle[Any]) -> None:
+        """`adopt` leaves out a handle that has an owner, is from another thread, or is a Library.
+
+        As the result, it is the entry's to close all the same.
+        """
+        handle = find_handle(result)
+        if handle is None:
+            return
+        if handle.closed:
+            raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
+        self.given = handle
+        if not is_part_of(handle, self.contents):
+            tie_to(handle, self.contents, room)
+            self._handles.append(handle)
+            self._closer = Handle(
+                result, _close_result, name=room.name, owner=self.contents, warn=False
             )
-            self._door = self._old_door = self._new_door(result)
 
-    def _new_door(self, result: object) -> Handle[Any]:
-        entrance = self._entrance
-        return Handle(result, self._door_drained, name=entrance.name, owner=entrance, warn=False)
-
-    # A stray is a handle that `load` returned but `adopt` did not take: it has another owner, was
-    # made on another thread, or is a Library. It is the entry's to close all the same.
-
-    def _close_stray(self, result: object) -> None:
-        self._stray = handle = _handle_of(result)  # if closed already, a share may still keep it
-        if handle is not None and not handle.closed:
-            handle.close(cancel=False, wait=False)
-
-    def _cancel_stray(self) -> None:
-        if not self.given.closed:
-            self.given.cancel(owned=True)
+    def _refuse_kept_leases(self) -> None:
+        """A close waits for all leases before it destroys any entry, so it would never end."""
+        for other, weak in self._borrowed:
+            lease = weak()
+            holder = None if lease is None else holder_of(lease)
+            if lease is None or holder is None or self.worker is None:
+                continue
+            if holder.shares_stack_with(self.worker):
+                lease.release()
+                raise ValueError(
+                    f"load({self.row.label}) kept its lease on {other.row.label}, so the cache "
+                    "could never close; keep a share() of that entry's handle instead"
+                )
 
     # Leases
 
     def lease(self, trunk: Lease[Any] | None = None) -> Lease[Any] | None:
         """A new lease, or a branch of `trunk`. None if the entry takes no more."""
-        while True:
-            door, ledger, lease = self._door, self._ledger, None
-            try:
-                lease = door.lease() if trunk is None else trunk.branch()
-                stamp = ref(lease, self._stamp)
-                ledger.records[ref(lease, ledger.forget)] = self, current_holder(), stamp
-                return lease
-            except ClosedError:
-                if door is self._door:
-                    return None
-            except BaseException:
-                if lease is not None:
-                    lease.release()
-                raise
+        lease = None
+        try:
+            lease = self.contents.lease() if trunk is None else trunk.branch()
+            weak = ref(lease)
+            on_release(lease, None, partial(self._end_lease, weak))
+            self._leases[weak] = monotonic()
+            loader = working_for.get()
+            if loader is not None and loader.stage == "loading" and loader._notify is self._notify:
+                loader._borrowed.append((self, weak))
+            return lease
+        except ClosedError:
+            return None
+        except BaseException:  # Ctrl-C, whose traceback would keep the lease
+            if lease is not None:
+                lease.release()
+            raise
 
-    @property
-    def leases(self) -> int:
-        return sum(door.leases for door in {self._door, self._old_door}) if self.is_loaded else 0
+    def _end_lease(self, weak: ref[Lease[Any]]) -> None:
+        """A load may begin to wait for this lease just now. One of the two sees the other:
 
-    @property
-    def is_kept(self) -> bool:
-        """Whether its leases and calls have ended, and a share or a view from outside keeps it."""
-        if not self.is_loaded or self.leases:
-            return False
-        parts = set(owned([self._contents._node, self.given._node, self._entrance._node]))
-        is_shared = any(not parts.issuperset(part.dependants()) for part in parts)
-        return is_shared and not any(part.calls() for part in parts)
+        load      sets `wanted_since`, then reads the leases
+        release   removes the lease, then reads `wanted_since`
+        """
+        self.last_busy = monotonic()
+        if self._leases.pop(weak, inf) <= self.wanted_since:
+            self._notify(self)
 
-    @property
-    def owed(self) -> list[Wait]:
+    def leases(self) -> list[tuple[Lease[Any], float]]:
+        """The leases that the cache gave out and that have not ended, with when each began."""
+        found = [(weak(), began) for weak, began in self._leases.copy().items()]
+        return [(lease, began) for lease, began in found if lease is not None]
+
+    def calls(self) -> list[Holder | None]:
+        """Who holds each lease, branch, and call on a part. None is queued work."""
+        return holders_under(self._handles[:], only_calls=True)
+
+    def unserved(self) -> list[Waiting]:
         """Those who waited for it, and have yet to take their lease."""
-        return [wait for wait in self.waits.copy() if not wait.is_reload]
+        return [wait for wait in self.waits.copy() if not (wait.is_reload or wait.is_gone())]
+
+    def is_busy(self) -> bool:
+        # In this order, since a waiter takes its lease before it stops waiting.
+        return bool(self.unserved() or self._leases or self.calls())
 
     def idle_time(self) -> float:
-        """Ask after a look at the ledger."""
-        if not self.is_loaded or self.leases or self.owed:
+        if not self.is_loaded or self.is_busy():
             self.last_busy = monotonic()
             return 0.0
         last = self.last_busy
         return monotonic() - last
 
-    def probe(self) -> None:
-        """Set `turnover`, and wake the keeper, once the present leases have ended.
+    def workers(self) -> list[Holder]:
+        """Who has to move for its job to end."""
+        worker = self.worker
+        return [] if worker is None else [worker, *(wait.holder for wait in self.nested.copy())]
 
-        They are left on a closed door, and later ones get a new door, so no hit is held up.
-        """
-        if self._probed_at is not None:
-            return
-        old = self._door
-        with suppress(ClosedError), old.lease() as result:
-            self._old_door = old
-            self._door = self._new_door(result)
-            self._probed_at = monotonic()
-            old.close(cancel=False, wait=False)
-
-    def end_probe(self) -> bool:
-        """Forget the outcome of a probe. False if it has none yet."""
-        if self.turnover is None:
-            return False
-        self._probed_at = self._turnover = None
-        return True
-
-    def _door_drained(self, _result: object) -> None:
-        if (began := self._probed_at) is not None and self._turnover is None:
-            self._turnover = monotonic() - began
-            self._wake()
-
-    @property
-    def turnover(self) -> float | None:
-        """How long the leases that were probed took to end, once they have."""
-        if self._probed_at is not None and self._old_door.destroyed:
-            self._door_drained(None)  # in case Ctrl-C cut that short
-        return self._turnover
+    def holders(self) -> list[Holder]:
+        """Who has to move before its room can come free."""
+        found = self.workers()
+        if self.stage != "loading":
+            found += [wait.holder for wait in self.unserved()]
+        found += filter(None, holders_under(self._handles[:], only_calls=False))
+        replacement = self.row.loading
+        if replacement is not None and self.row.ready is self:  # it serves if that fails
+            found += replacement.workers()
+        return found
 
     # Leaving
 
-    def retire(self) -> None:
-        """Take no more leases. The last one out, or this call, destroys the contents."""
-        try:
-            self._entrance.close(cancel=False, wait=False)
-        finally:
-            self.expected_until = monotonic() + _PATIENCE + 2 * (self.turnover or 0)
-            self.is_retired = True
-            self._wake()
-
-    def close_contents(self) -> None:
-        if self._charge is not None and not self._charge.closed:
-            context = copy_context()
-            context.run(working_for.set, self)
-            context.run(self._charge.close, cancel=False, wait=False)
+    def dismiss(self, reason: Reason) -> bool:
+        """Give it no more hits. True for the first caller only."""
+        mine = (reason,)
+        is_first = self._dismissal.setdefault(None, mine) is mine
+        self.is_dismissed = True
+        return is_first
 
     @property
-    def was_interrupted(self) -> bool:
-        """Whether Ctrl-C cut the entrance's destructor short."""
-        return self._entrance.destroyed and self._charge is not None and not self._charge.closed
+    def is_making_room(self) -> bool:
+        return self._dismissal.get(None) == ("room",)
+
+    def close(self) -> None:
+        """Take no more leases. The last one out, or this call, destroys what `load` made."""
+        for room in self._handles[:1]:
+            retire_version(room)
+        # If its last leases took a while to end, so will the present ones.
+        turnover = 0.0 if self.wanted_since == -inf else monotonic() - self.wanted_since
+        self.expected_until = monotonic() + _PATIENCE + 2 * turnover
+
+    @property
+    def is_closed(self) -> bool:
+        return self.expected_until != inf
+
+    @property
+    def has_handles(self) -> bool:
+        return bool(self._handles)
+
+    def is_shared(self) -> bool:
+        """Whether its calls have ended, and only a share or a view from outside keeps it."""
+        return not self.calls() and is_needed_from_outside(self._handles[:])
 
     def _release(self) -> None:
+        """The room's destructor, which the collector may be running."""
         self._is_released = True
-        self._wake()
+        self._notify(self)
 
-    @property
     def is_destroyed(self) -> bool:
-        if self._charge is None:
-            return self.error is not None
-        is_released = self._is_released or self._charge.destroyed
-        # A stray that is a share, or was detached, is done with though it is not `destroyed`.
-        return is_released and (self._stray is None or self._stray._node.state == DONE)
+        """The flag comes first, but Ctrl-C can end a destructor before its first line."""
+        if not self._handles:
+            return self.is_closed
+        return self._is_released or self._handles[0].destroyed
+
+    def _on_time(self) -> None:
+        self._notify(self)
 
 
-def _handle_of(result: object) -> Handle[Any] | None:
-    if isinstance(result, Handle):
-        return result
-    if type(result).__module__ == "_cffi_backend":  # an attribute would be read through the pointer
-        return None
-    handle = getattr(result, "handle", None)
-    return handle if isinstance(handle, Handle) else None
+def _close_result(result: object) -> None:
+    handle = find_handle(result)
+    if handle is not None and not handle.closed:
+        retire_version(handle)
 
 
 def _clear_frames(error: BaseException) -> None:
@@ -278,7 +336,8 @@ def _clear_frames(error: BaseException) -> None:
             if not frame.f_code.co_flags & RUNS_LATER:  # clearing one of those would close it
                 with suppress(RuntimeError):  # it is still running
                     frame.clear()
-        for other in (each.__cause__, each.__context__, *getattr(each, "exceptions", ())):
-            if isinstance(other, BaseException) and id(other) not in seen:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
                 seen.add(id(other))
                 errors.append(other)

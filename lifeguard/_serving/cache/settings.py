@@ -6,7 +6,7 @@ from fractions import Fraction
 from math import inf
 from typing import Any, TypeAlias
 
-from ..._core.arguments import check_function, seconds, wrong_type
+from ..._core.arguments import as_float, check_function, seconds, wrong_type
 
 Size: TypeAlias = int | Fraction  # exact, so that no sum is ever a rounding error short of room
 
@@ -27,7 +27,7 @@ class Settings:
         if callable(idle):
             check_function("idle", idle)
         self.load, self._size = load, size
-        self.budget: Size | float = inf if budget == inf else _exact(budget, "budget")
+        self.budget: Size | float = inf if _is_endless(budget) else _exact(budget, "budget")
         self._idle = idle if callable(idle) else seconds(idle, "idle")
         self.has_functions = size is not None or callable(idle)
 
@@ -39,13 +39,18 @@ class Settings:
 
 
 def plain(size: Size | float) -> float:
-    return size if isinstance(size, int) else float(size)
+    return size if isinstance(size, int) else as_float(size)  # type: ignore[arg-type]
+
+
+def _is_endless(given: object) -> bool:
+    return isinstance(given, numbers.Real) and as_float(given) == inf
 
 
 def _exact(given: object, subject: str) -> Size:
     if isinstance(given, bool) or not isinstance(given, numbers.Real):
         raise wrong_type(subject, "a number", given)
-    if not 0 <= float(given) < inf:
-        raise ValueError(f"{subject} must be zero or more, and finite, not {given!r}")
+    number = as_float(given)
+    if not 0 <= number < inf:
+        raise ValueError(f"{subject} must be zero or more, and finite, not {number:g}")
     # Through its text, so that ten sizes of 0.1 fit a budget of 1.
     return int(given) if isinstance(given, numbers.Integral) else Fraction(str(given))

@@ -1,18 +1,15 @@
-"""What `Cache.stats()` returns, and the counts behind it."""
+"""What `Cache.stats()` returns. It is read without the lock, from copies of the tables."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from .entry import Entry
 from .settings import plain
-
-if TYPE_CHECKING:
-    from .keeper import Keeper
+from .table import Table
 
 State: TypeAlias = Literal["waiting", "loading", "ready", "closing"]
 
@@ -41,55 +38,55 @@ class CacheStats:
     entries: list[EntryStats]
 
 
-class Count:
-    """A count that loses no `add()`, even without a GIL."""
-
-    def __init__(self) -> None:
-        self._count = itertools.count()
-        self.add = self._count.__next__
-
-    def __int__(self) -> int:
-        return int(repr(self._count).removeprefix("count(").removesuffix(")"))
-
-
-def collect(keeper: Keeper) -> CacheStats:
+def collect(table: Table) -> CacheStats:
     """`used` comes from one copy of one table, so it is never seen above the budget."""
-    keeper.ledger.look()
-    line = {} if keeper.entrances.closed else keeper.line.copy()
-    charged = keeper.charged.copy()
-    counted = [entry for entry in charged if not entry.is_destroyed]
-    waiting = [e for e in line if not (e in charged or e.is_loaded or e.error is not None)]
+    rows = [] if table.handle.closed else list(table.rows.copy().values())
+    queued = [row.queued for row in rows]
+    charged = table.room.charged.copy()
+    counted = [entry for entry in charged if _counts(entry, table)]
+    waiting = [entry for entry in queued if entry is not None and entry not in charged]
+    entries = [_stats_of(entry, _state_of(entry, table)) for entry in counted]
+    entries += [_stats_of(entry, "waiting") for entry in waiting]
     return CacheStats(
-        budget=plain(keeper.settings.budget),
+        budget=plain(table.settings.budget),
         used=plain(sum(entry.size for entry in counted)),
-        hits=int(keeper.hits),
-        misses=int(keeper.misses),
-        loads=int(keeper.loads),
-        evictions=int(keeper.evictions),
-        waiting=len(keeper.waits),
-        entries=[_stats_of(entry, _state_of(entry, keeper)) for entry in counted]
-        + [_stats_of(entry, "waiting") for entry in waiting],
+        hits=table.hits.read(),
+        misses=table.misses.read(),
+        loads=table.loads.read(),
+        evictions=table.evictions.read(),
+        waiting=sum(not wait.is_gone() for wait in table.waits.copy()),
+        entries=entries,
     )
 
 
-def describe_occupants(keeper: Keeper) -> str:
+def describe_occupants(table: Table) -> str:
     lines = []
-    for entry in keeper.charged.copy():
-        leases, state = entry.leases, _state_of(entry, keeper)
-        is_kept = entry.is_retired and not leases
+    for entry in table.room.charged.copy():
+        leases, state = _leases_of(entry), _state_of(entry, table)
+        is_kept = entry.is_closed and not leases
         reason = "a share, a view or a call keeps it" if is_kept else f"leases: {leases}"
-        lines.append(f"\n  {entry.label}, of size {plain(entry.size)}, is {state}; {reason}")
+        lines.append(f"\n  {entry.row.label}, of size {plain(entry.size)}, is {state}; {reason}")
     return "".join(lines)
 
 
-def _state_of(entry: Entry, keeper: Keeper) -> State:
-    if entry.is_leaving or keeper.entrances.closed:
+def _counts(entry: Entry, table: Table) -> bool:
+    """The job of a load may find the cache closed, and no update follows a close."""
+    return not (entry.is_destroyed() or (table.handle.closed and not entry.has_handles))
+
+
+def _state_of(entry: Entry, table: Table) -> State:
+    if entry.is_dismissed or entry.stage == "leaving" or table.handle.closed:
         return "closing"
-    return "ready" if entry.has_opened else "loading"
+    return "ready" if entry.stage == "ready" else "loading"
+
+
+def _leases_of(entry: Entry) -> int:
+    return entry.contents.leases if entry.is_loaded else 0
 
 
 def _stats_of(entry: Entry, state: State) -> EntryStats:
     since = entry.since
+    age = monotonic() - since
     return EntryStats(
-        entry.key, state, plain(entry.size), entry.leases, monotonic() - since, entry.idle_time()
+        entry.row.key, state, plain(entry.size), _leases_of(entry), age, entry.idle_time()
     )

@@ -93,7 +93,7 @@ def test_no_destructor_runs_on_the_loop(store, run):
     assert all(threading.current_thread() not in model.frees for model in store.models)
 
 
-def test_nor_does_that_of_a_result_with_an_owner_of_its_own(run):
+def test_a_result_with_an_owner_of_its_own_is_not_destroyed_on_the_loop(run):
     def load(key):
         return lifeguard.Handle(key, lambda _: threads.append(threading.get_ident()), owner=scope)
 
@@ -137,8 +137,7 @@ def test_a_load_that_ends_halfway_through_aclose_leaks_nothing(store, caplog):
     async def main():
         closing = asyncio.create_task(cache.aclose(cancel=False))
         await asyncio.sleep(0)
-        # With the loop blocked, the close cannot go on from the entrances to the loads.
-        waiting.until(lambda: cache._keeper.entrances.destroyed)
+        assert cache.closed
         gate.set()
         waiting.until(lambda: not store.used)
         await closing
@@ -225,7 +224,7 @@ def test_a_run_that_outlives_its_lease_keeps_its_room(slow_model, store):
         assert session.handle.destroyed
 
 
-def test_a_task_that_is_left_on_a_closed_loop_is_owed_nothing(store):
+def test_a_task_that_is_left_on_a_closed_loop_keeps_no_entry(store):
     loaded = store.hold("a")
     with store.cache(1) as cache:
         loop = asyncio.new_event_loop()
@@ -236,3 +235,16 @@ def test_a_task_that_is_left_on_a_closed_loop_is_owed_nothing(store):
         loaded.set()
         cache.lease("b", timeout=LIMIT).release()
         assert not left.done() and cache.stats().waiting == 0
+
+
+def test_a_hit_is_a_checkpoint(store, run):
+    async def main():
+        async with store.cache(1) as cache:
+            await ause(cache, "a")
+            with anyio.CancelScope() as scope:
+                scope.cancel()
+                async with cache.alease("a"):
+                    pytest.fail("a cancelled task got its lease")
+            assert scope.cancelled_caught and cache.stats().entries[0].leases == 0
+
+    run(main)

@@ -1,5 +1,6 @@
 """Close, collection, exit and fork."""
 
+import asyncio
 import gc
 import threading
 
@@ -7,7 +8,9 @@ import pytest
 
 import lifeguard
 from lifeguard import BusyError, Cache, ClosedError, DestroyError, Handle
+from lifeguard._platform.threads import threads
 from lifeguard._serving.cache.entry import Entry
+from lifeguard._serving.cache.table import Table
 from tests.children import run_clean
 from tests.serving.cache.store import until_in_line, until_waiting, use
 from tests.waiting import LIMIT, in_thread, until
@@ -104,7 +107,7 @@ def test_a_close_from_inside_a_lease_does_not_wait_for_itself(store, cancel):
     until(lambda: cache.handle.destroyed)
 
 
-def test_a_close_from_inside_a_load_does_not_either(store):
+def test_a_close_from_inside_a_load_does_not_wait_for_itself(store):
     cache = Cache(lambda key: (store.load(key), cache.close()), budget=1)
     with pytest.raises(ClosedError):
         cache.lease("a")
@@ -210,3 +213,85 @@ def test_it_works_when_no_thread_can_be_started(store, monkeypatch):
     monkeypatch.setattr("lifeguard._platform.threads.threads.start", lambda *_: False)
     with store.cache(1) as cache:
         assert [use(cache, key).key for key in "aba"] == list("aba")
+
+
+@pytest.mark.parametrize("how", ["close", "aclose"])
+def test_an_owners_graceful_close_lets_a_request_finish_on_its_entry(store, how):
+    def close():
+        closing = getattr(owner, how)(cancel=False)
+        return closing and asyncio.run(closing)
+
+    owner = lifeguard.Scope()
+    cache = store.cache(1, owner=owner)
+    with cache.lease("a") as model:
+        closing = in_thread(close)
+        until(lambda: cache.closed)
+        model.use()
+    closing.result(LIMIT)
+    store.assert_all_freed_once()
+
+
+def test_a_shortage_of_threads_at_any_point_loses_no_room(store, monkeypatch):
+    start, unused = threads.start, []
+    for allowed in range(12):
+        answers = iter([True] * allowed + [False] * 3)
+        monkeypatch.setattr(
+            threads, "start", lambda *work, left=answers: next(left, True) and start(*work)
+        )
+        with store.cache(1) as cache:
+            assert [use(cache, key, timeout=LIMIT).key for key in "aba"] == list("aba")
+        unused.append(next(answers, None))
+    assert store.peak == 1 and None in unused
+
+
+def test_misses_in_turn_share_one_thread():
+    lines = run_clean("""
+        import threading, lifeguard
+        from lifeguard._platform import threads
+
+        threads.LINGER, seen = 60, set()
+        note = lambda _: seen.add(threading.get_ident()) or 1
+        load = lambda key: lifeguard.Handle(note(key), note)
+        with lifeguard.Cache(load, budget=1, size=note) as cache:
+            for key in range(50):
+                cache.lease(key).release()
+            print(threading.active_count() - 1)
+    """)
+    assert int(lines[0]) <= 3  # a caller that wakes early can find the last one still busy
+
+
+def test_a_finalizer_that_interrupts_an_update_may_do_all_but_wait(store, monkeypatch):
+    def interrupt(table):
+        if table.handle is cache.handle and armed:
+            armed.clear()
+            use(cache, "a")
+            outcomes.extend([cache.stats().budget, cache.evict("a")])
+            with pytest.raises(BusyError, match="finalizer"):
+                cache.lease("c")
+            outcomes.append("refused")
+        hand_out_room(table)
+
+    armed, outcomes, hand_out_room = [], [], Table._hand_out_room
+    with store.cache(2) as cache:
+        monkeypatch.setattr(Table, "_hand_out_room", interrupt)
+        use(cache, "a")
+        armed.append(True)
+        use(cache, "big", timeout=LIMIT)
+    assert outcomes == [2, True, "refused"] and store.peak == 2
+
+
+def test_a_child_that_is_forked_during_an_update_has_a_lock_of_its_own():
+    lines = run_clean("""
+        import os, warnings, lifeguard
+        from tests.waiting import in_thread
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with lifeguard.Cache(str, budget=1) as cache:
+            in_thread(cache._table._lock.acquire).result()
+            if not os.fork():
+                with cache.lease(1, timeout=20) as value:
+                    print(value, flush=True)
+                os._exit(0)
+            os.wait()
+    """)
+    assert lines == ["1"]

@@ -1,5 +1,6 @@
 """Hits, misses and loads."""
 
+import asyncio
 import copy
 import gc
 import math
@@ -255,7 +256,7 @@ def test_a_load_that_could_only_wait_for_itself_fails(asks, budget, message):
         assert cache.stats().used == 0
 
 
-def test_so_does_a_size_that_asks_for_its_key_and_a_load_that_reloads_it():
+def test_a_size_that_asks_for_its_key_fails_and_so_does_a_load_that_reloads_it():
     with Cache(str, budget=2, size=lambda key: cache.lease(key)) as cache, pytest.raises(BusyError):
         cache.lease("a", timeout=LIMIT)
     with Cache(lambda key: cache.reload(key), budget=2) as cache, pytest.raises(BusyError):
@@ -375,3 +376,116 @@ def test_a_share_with_an_owner_of_its_own_gives_its_room_back():
         cache.lease("a").release()
         cache.evict("a")
         assert cache.stats().used == 0
+
+
+class array:
+    """reprlib takes it for the standard library's."""
+
+
+class Forged:
+    def __repr__(self):
+        return "Key(model\nERROR \x1b[31m)"
+
+
+class Unprintable:
+    def __repr__(self):
+        raise RuntimeError
+
+
+@pytest.mark.parametrize("key", [10**5000, array(), Forged(), (Forged(),), Unprintable()], ids=type)
+def test_any_key_is_named_on_one_printable_line(key):
+    with Cache(lambda key: [], budget=1) as cache, cache.lease(key):
+        with pytest.raises(BusyError) as caught:
+            cache.lease("other")
+        assert str(caught.value).isprintable() and len(str(caught.value)) < 600
+
+
+def test_a_key_is_never_hashed_compared_or_printed_under_the_lock():
+    class Key:
+        def __init__(self, number):
+            self.number = number
+
+        def __hash__(self):
+            return note(0)
+
+        def __eq__(self, other):
+            return note(self.number == other.number)
+
+        def __repr__(self):
+            return note("key")
+
+    def note(result):
+        locked.append(cache._table.is_locked_here())
+        return result
+
+    locked = []
+    with Cache(id, budget=2, size=lambda key: note(1)) as cache:
+        for number in 1, 2, 3, 1, 4, 1:
+            cache.lease(Key(number)).release()
+        cache.reload(Key(1))
+    assert locked and not any(locked)
+
+
+@pytest.mark.parametrize("method", ["__eq__", "__len__"])
+def test_a_result_may_be_a_handle_that_is_unhashable_or_false(method):
+    kind = type("Odd", (Handle,), {method: lambda *_: 0})
+    with Cache(lambda key: kind(1, id), budget=1) as cache:
+        with cache.lease("a") as first:
+            pass
+        first.close()
+        with cache.lease("a") as second:
+            assert not second.closed
+
+
+@pytest.mark.parametrize("members", [None, 3, ["text"]])
+def test_an_error_with_an_attribute_called_exceptions_gives_its_room_back(members):
+    def load(key):
+        if key == "bad":
+            raise type("LoadError", (LookupError,), {"exceptions": members})
+        return key
+
+    with Cache(load, budget=1) as cache:
+        with pytest.raises(LookupError):
+            cache.lease("bad")
+        cache.lease("good", timeout=LIMIT).release()
+
+
+def test_a_number_too_large_for_a_float_counts_as_infinite():
+    huge = 10**400
+    with Cache(str, budget=huge, idle=huge) as cache, cache.lease("a", timeout=huge):
+        assert cache.stats().budget == math.inf
+    with pytest.raises(ValueError, match="budget"):
+        Cache(str, budget=-huge)
+    with (
+        Cache(str, budget=1, size=lambda key: huge) as cache,
+        pytest.raises(ValueError, match=r"size\('a'\)"),
+    ):
+        cache.lease("a")
+
+
+def test_a_load_that_keeps_a_lease_on_another_entry_is_refused():
+    with Cache(lambda key: [cache.lease("base")] if key == "top" else [], budget=4) as cache:
+        with pytest.raises(ValueError, match=r"kept its lease on 'base'.*share"):
+            cache.lease("top")
+        assert [(entry.key, entry.leases) for entry in cache.stats().entries] == [("base", 0)]
+
+
+def test_a_cycle_is_found_through_an_event_loop_that_a_load_runs():
+    async def ask(key):
+        async with cache.alease(key):
+            pass
+
+    with Cache(lambda key: asyncio.run(ask(key)), budget=2) as cache, pytest.raises(BusyError):
+        cache.lease("a", timeout=LIMIT)
+
+
+def test_a_result_with_an_owner_of_its_own_may_need_what_load_made():
+    def load(key):
+        part = Handle("part", freed.append, warn=False)
+        return Handle("top", freed.append, owner=device, needs=[part])
+
+    freed = []
+    with lifeguard.Scope() as device, Cache(load, budget=1) as cache:
+        cache.lease("a").release()
+        cache.evict("a")
+        assert (freed, cache.stats().used) == (["top", "part"], 0)

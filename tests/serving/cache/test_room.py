@@ -7,9 +7,10 @@ import time
 
 import pytest
 
-from lifeguard import BusyError, Cache, DeadlineError, Handle
+from lifeguard import BusyError, Cache, DeadlineError, Handle, Lock
+from lifeguard._core import wait
 from lifeguard._serving.cache import entry as entry_module
-from lifeguard._serving.cache import miss
+from lifeguard._serving.cache.policy import Policy
 from tests.serving.cache.store import states, until_in_line, until_waiting, use
 from tests.waiting import LIMIT, in_thread, until
 
@@ -95,7 +96,7 @@ def test_a_holder_may_lease_its_key_again_while_that_leaves_to_make_room(store):
     with store.cache(1) as cache:
         other = lease_elsewhere(cache, "a")
         caller = in_thread(use, cache, "b")
-        until(lambda: cache._keeper._probed)
+        until(lambda: cache._table.victims._wanted)
         with cache.lease("a") as model:
             other.release()
             until(lambda: ("a", "closing") in states(cache))
@@ -115,24 +116,24 @@ def test_small_loads_cannot_starve_a_large_one(store):
     assert [model.key for model in store.models] == ["a", "big", "b"]
 
 
-def test_nor_can_they_while_a_call_outlives_its_lease(store):
+def test_small_loads_cannot_starve_a_large_one_while_a_call_outlives_its_lease(store):
     with store.cache(2) as cache:
         call = use(cache, "a").handle.lease(handoff=True)
         large = in_thread(use, cache, "big")
-        until(lambda: ("a", "closing") in states(cache))
+        until_in_line(cache, "big")
         with pytest.raises(DeadlineError):
             cache.lease("b", timeout=0.3)
         call.release()
         large.result(LIMIT)
 
 
-def test_nor_while_that_call_is_on_a_part_of_a_pipeline(store):
+def test_small_loads_cannot_starve_a_large_one_while_a_part_of_a_pipeline_is_called(store):
     with Cache(lambda key: [store.load(key)], budget=2, size=store.size) as cache:
         with cache.lease("a") as [stage]:
             call = stage.handle.lease()
         with call:
             large = in_thread(lambda: cache.lease("big").release())
-            until(lambda: ("a", "closing") in states(cache))
+            until_in_line(cache, "big")
             with pytest.raises(DeadlineError):
                 in_thread(cache.lease, "b", timeout=0.3).result(LIMIT).release()
         large.result(LIMIT)
@@ -272,7 +273,7 @@ def test_a_slow_destructor_is_not_taken_for_a_share(monkeypatch):
         assert destroying.wait(LIMIT)
         loading = in_thread(cache.reload, "new")
         until_in_line(cache, "new")
-        cache.reload("free")  # so the keeper has looked for room
+        cache.reload("free")  # so an update has looked for room
         go_on.set()
         releasing.result(LIMIT), loading.result(LIMIT)
         assert ("small", "ready") in states(cache)
@@ -293,10 +294,10 @@ def test_a_destructor_does_not_wait_for_its_own_room():
 
 
 def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
-    monkeypatch.setattr(miss, "_PAUSE", 0.01)
+    monkeypatch.setattr(wait, "LONGEST_PAUSE", 0.01)
     with store.cache(1) as cache:
         held = lease_elsewhere(cache, "a")
-        monkeypatch.setattr(miss, "_STALL", 0)  # not sooner, or the wait for "a" may count
+        monkeypatch.setattr(wait, "STALL", 0)  # not sooner, or the wait for "a" may count
         caller = in_thread(use, cache, "b")
         until(lambda: "'a', of size 1, is ready; leases: 1" in caplog.text)
         held.release()
@@ -305,12 +306,12 @@ def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
 
 
 def test_one_explanation_serves_all_who_are_waiting(store, caplog, monkeypatch):
-    monkeypatch.setattr(miss, "_PAUSE", 0.01)
+    monkeypatch.setattr(wait, "LONGEST_PAUSE", 0.01)
     with store.cache(1) as cache:
         held = lease_elsewhere(cache, "a")
         callers = [in_thread(use, cache, "b") for _ in range(5)]
         until_waiting(cache, 5)
-        monkeypatch.setattr(miss, "_STALL", 0)
+        monkeypatch.setattr(wait, "STALL", 0)
         until(lambda: caplog.records)
         time.sleep(0.1)  # for the others to look
         held.release()
@@ -414,3 +415,29 @@ def test_a_lease_that_is_released_but_kept_does_not_put_off_expiry(store, idle):
         lease = cache.lease("a")
         lease.release()
         until(lambda: not store.alive())
+
+
+def test_a_deadlock_through_a_lock_is_found(store):
+    def hold_then_lock():
+        with cache.lease("a"):
+            held.set()
+            locked.lease().release()
+
+    held = threading.Event()
+    with store.cache(1) as cache, Handle(1, None, lock=Lock()) as locked:
+        with locked.lease():
+            other = in_thread(hold_then_lock)
+            assert held.wait(LIMIT)
+            with pytest.raises(BusyError, match="no room for 'b'"):
+                cache.lease("b", timeout=LIMIT)
+        other.result(LIMIT)
+
+
+def test_a_large_cache_does_not_rank_its_entries_for_each_miss(monkeypatch):
+    ranked, rank = [], Policy.rank
+    monkeypatch.setattr(Policy, "rank", lambda *given: ranked.append(1) or rank(*given))
+    with Cache(str, budget=320) as cache:
+        for key in range(420):
+            cache.lease(key).release()
+        assert cache.stats().evictions == 100
+    assert len(ranked) <= 12

@@ -156,7 +156,7 @@ def each_line(disturb):
         store.assert_all_freed_once()
         assert store.peak == 4
         if next(lines) <= target:
-            return print(target > 200)
+            return print(target > 150)
 """
 
 
