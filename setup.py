@@ -1,6 +1,7 @@
 """Builds the C extensions. Without a compiler the install goes on, and Python does their work."""
 
 import os
+import sys
 from glob import glob
 
 from setuptools import Extension, setup
@@ -15,4 +16,10 @@ gate = Extension(
     optional=optional,
 )
 run = Extension("lifeguard.ort._runtime._run", ["lifeguard/ort/_runtime/_run.c"], optional=optional)
-setup(ext_modules=[gate, run])
+backstop = Extension(
+    "lifeguard._platform._backstop",
+    ["lifeguard/_platform/_backstop.c"],
+    libraries=["rt"],
+    optional=optional,
+)
+setup(ext_modules=[gate, run, backstop] if sys.platform == "linux" else [gate, run])

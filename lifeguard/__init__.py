@@ -11,6 +11,7 @@ from ._binding.pool import ThreadPool
 from ._binding.proxy import proxy
 from ._binding.status import StatusKind
 from ._calls import Deadline, acall, call, deadline, submit
+from ._core import sigterm as _sigterm  # noqa: F401  (it installs nothing yet)
 from ._core.awaitables import ashutdown
 from ._core.closeable import Closeable
 from ._core.exit import exiting, set_exit_timeout

@@ -63,6 +63,7 @@ class Library(LibraryHandle):
         wrapped, name = cls.__new__(cls), os.path.basename(path)
         wrapped._file = None
         Handle.__init__(wrapped, library, None, name=name, owner=owner, after_fork="reuse")
+        wrapped._describe(None, _stays_mapped)
         if not isinstance(library, ctypes.CDLL):  # cffi unloads a library when it is collected
             keep_loaded(library)
         return wrapped
@@ -90,7 +91,7 @@ class Library(LibraryHandle):
         super().__init__(value, destroy, name=name, owner=parent, after_fork="reuse")
         if unloader is not None:
             self._track(unloader.note_caller)
-        self._note_file(self._file)
+        self._describe(self._file, _stays_mapped if unloader is None else unloader.call_off)
 
     def function(
         self,
@@ -135,6 +136,10 @@ class Library(LibraryHandle):
         return self._file is None or mappings.is_mapped(self._file)
 
 
+def _stays_mapped() -> bool:
+    return True
+
+
 def _unload(unloader: Unloader, value: object) -> None:
     unloader.unload(value)
     forget_unmapped()
@@ -150,8 +155,8 @@ class Functions:
         if symbol.startswith("__") and symbol.endswith("__"):
             raise AttributeError(symbol)
         library = self.__library
-        # A destructor may be the first to name a function, when the library is closed already.
-        with library._pinner()() or library.lease() as loaded:
+
+        def look_up(loaded: Any) -> Any:
             try:
                 function = getattr(loaded, symbol)
                 if not callable(function):
@@ -159,7 +164,9 @@ class Functions:
             except AttributeError as error:
                 message = f"{library.name!r} has no function {symbol!r}: {error}"
                 raise AttributeError(message) from None
-        guarded: Guarded[Callable[..., Any]] = guard(function, library)
+            return function
+
+        guarded: Guarded[Callable[..., Any]] = guard(library._look_into(look_up), library)
         setattr(self, symbol, guarded)
         return guarded
 

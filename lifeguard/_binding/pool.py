@@ -5,15 +5,19 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
+from contextvars import Context
 from functools import partial
 from operator import methodcaller
 from typing import Any, ParamSpec, TypeVar
 
 from .._calls.hub import Courier, find_courier
+from .._calls.job import is_job
+from .._calls.request import under_this_deadline
+from .._core.accepted import accept
 from .._core.arguments import wrong_type
 from .._core.cancel import without_rights
 from .._core.collector import in_collector
-from .._core.handle import Handle, HandleLike
+from .._core.handle import Handle, HandleLike, Service
 from .._core.leases import pin_beside
 from .._core.log import log
 from .._core.options import Dispatcher
@@ -41,7 +45,7 @@ class _Workers(Dispatcher):
 
     def start(self, count: int, name: str) -> None:
         for index in range(count):
-            ident, join = start_dedicated(self._work, f"{name}-{index}")
+            ident, join = start_dedicated(partial(Context().run, self._work), f"{name}-{index}")
             self._idents.add(ident)
             self._joins.append(join)
 
@@ -142,11 +146,11 @@ class _Elsewhere(Dispatcher):
         return self._workers.is_here()
 
 
-class ThreadPool(Handle[object], Executor):
+class ThreadPool(Service[object], Executor):
     """An Executor whose workers are gone, at OS level, once it is destroyed.
 
     Each task holds a lease on the pool. `close()` cancels the queued tasks; `shutdown()` and the
-    end of a `with` block let them run.
+    end of a `with` block let them run, and so does the exit.
     """
 
     __module__ = "lifeguard"
@@ -179,13 +183,15 @@ class ThreadPool(Handle[object], Executor):
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Queue a call, or raise ClosedError."""
         task: _Task[R] = _Task()
-        task._call = partial(fn, *args, **kwargs)
+        task._call = under_this_deadline(partial(fn, *args, **kwargs))
 
         def queue() -> None:
             task._courier = courier = find_courier()
             if courier is not None:  # a task that is cancelled has nothing to deliver
                 task.add_done_callback(lambda _: courier.deliver(bool))
             task._lease = self.lease(on_cancel=task._on_cancel, handoff=True)
+            if not is_job(fn):  # which knows for itself whether the exit is to wait for it
+                accept(task._lease)
             task.add_done_callback(_let_go)  # early: a later one may wait for the pool
             self._workers.post(partial(task._run, self._workers))
 

@@ -25,7 +25,8 @@ class _Visit:
 
 class Unloader:
     def __init__(self, library: ctypes.CDLL) -> None:
-        self._handles = [library._handle]  # popped by the one thread that unloads
+        self._handle = library._handle
+        self._fate: dict[None, object] = {}  # the first to set it either unloads, or calls that off
         self._pid = process.pid
         self._local = threading.local()
         self._callers: dict[os_threads.OSThread, weakref.ref[_Visit]] = {}
@@ -37,12 +38,16 @@ class Unloader:
         visit = _Visit()
         if not os_threads.is_main():
             if (thread := os_threads.current()) is None:
-                self._handles.clear()  # its end cannot be seen, so never unload
+                self.call_off()  # its end cannot be seen, so never unload
             else:
                 self._forget_gone()
                 # Not twice: a visit made while the thread's locals are being cleared never dies.
                 self._callers.setdefault(thread, weakref.ref(visit, self._visit_ended))
         self._local.visit = visit
+
+    def call_off(self) -> bool:
+        """Keep the library mapped for good. False if it has been unloaded."""
+        return self._fate.setdefault(None, None) is None
 
     def unload(self, _value: object) -> None:
         """The library's destructor."""
@@ -66,12 +71,9 @@ class Unloader:
             time.sleep(pause)
             pause = min(1.5 * pause, _GRACE)
         _waiting.discard(self)
-        try:
-            handle = self._handles.pop()
-        except IndexError:
-            return True
-        if not (is_late and process.exiting):
-            mappings.unload(handle)
+        mine = object()
+        if not (is_late and process.exiting) and self._fate.setdefault(None, mine) is mine:
+            mappings.unload(self._handle)
         return True
 
     def _forget_gone(self) -> int:

@@ -27,6 +27,7 @@ class CallFuture(Future[Any]):
 
 class FutureJob(Job):
     __slots__ = ("_asked", "_courier", "_future")
+    is_accepted = True
 
     def __init__(
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None

@@ -16,9 +16,11 @@ from concurrent.futures import Executor, Future
 from contextvars import Context, copy_context
 from functools import partial
 from math import inf
-from typing import Any, NoReturn
+from time import monotonic
+from typing import Any, ClassVar, NoReturn
 
-from .._core.context import current_request
+from .._core.accepted import accept
+from .._core.context import request_in_force
 from .._core.deadlock import Blockers
 from .._core.leases import has_lock, holder_of, resource_of
 from .._core.node import release_all
@@ -27,7 +29,7 @@ from .._errors import CallCancelledError
 from .._gate import Lease
 from .._platform.interrupts import always, or_else
 from .._platform.lanes import Lane, Lanes
-from .._platform.stdlib import in_forked_child
+from .._platform.stdlib import get_ident, in_forked_child
 from .._platform.threads import threads
 from .._platform.timer import timer
 from .running import Call, Function
@@ -56,6 +58,7 @@ class Job(Call):
         "_unclaimed",
         "_wake",
     )
+    is_accepted: ClassVar[bool] = False  # by the exit, unless it has a `cancel`
 
     def __init__(
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None
@@ -76,14 +79,17 @@ class Job(Call):
         always(partial(or_else, queue, self._withdraw), partial(release_all, held))
 
     def _queue(self, executor: Executor | None, urgent: bool, held: list[Lease[Any]]) -> None:
-        target, context, request = self._target, copy_context(), current_request.get()
+        target, request = self._target, request_in_force()
         if request is not None:
             request.check()
         # A signal handler's close cannot wait for a job that this thread has yet to queue, and a
         # close never waits on a thread that holds one of the leases.
         held.append(hold(target))
+        context = copy_context()
         context.run(self.__enter__)
         self._lease = Context().run(hand_off, target, self._on_cancel)
+        if self.is_accepted and self._cancel is None:
+            accept(self._lease)
         self._resource = resource_of(self._lease)
         self._context = context
         if self._reason() is not None:
@@ -107,7 +113,7 @@ class Job(Call):
         return self._take_outcome()
 
     async def await_(self, executor: Executor | None) -> Any:
-        """The same for a task. Cancelling it stops the job, and does not wait for that."""
+        """The same for a task. Its cancellation or its deadline stops the job, with no wait."""
         try:
             await _Outcome(self, executor).suspend()
         except BaseException:
@@ -115,6 +121,15 @@ class Job(Call):
             self._abandon()
             raise
         return self._take_outcome()
+
+    def raise_if_given_up(self) -> None:
+        """If its request or its timeout has stopped it. A close leaves the caller waiting.
+
+        A function that is not running yet will see the stop, and the job will be done at once.
+        """
+        is_stopped = self._parent is not None and self._parent.cancelled
+        if self._running and (is_stopped or self._due <= monotonic()):
+            self.check()
 
     def _stop_and_linger(self) -> None:
         self.cancel()
@@ -137,6 +152,7 @@ class Job(Call):
         always(partial(Call.cancel, self), self._drop_soon)
 
     def _drop_soon(self) -> None:
+        self._wake()
         if self._context is not None and self._unclaimed:
             timer.at_once(self._drop)
 
@@ -185,6 +201,7 @@ class Job(Call):
         self._deliver()
 
     def _run_under(self, lease: Lease[Any]) -> Any:
+        self._thread = get_ident()
         self.check()
         with lease as value:
             return self._perform(lease, value)
@@ -213,6 +230,11 @@ class Job(Call):
 
     def _deliver_dropped(self) -> None:
         self._wake()
+
+
+def is_job(function: object) -> bool:
+    """Whether this is what a job has given to an executor."""
+    return isinstance(getattr(function, "__self__", None), Job)
 
 
 class _Ending(Wait):
@@ -252,3 +274,8 @@ class _Outcome(_Ending):
     def begin(self) -> None:
         self._job._wake = self.wake
         self._job.start(self._executor, urgent=not self.is_async)
+
+    def is_over(self) -> bool:
+        if self.is_async and not self._job._done:
+            self._job.raise_if_given_up()
+        return self._job._done

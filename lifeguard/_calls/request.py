@@ -8,24 +8,39 @@ One that has ended sets no limit, but still passes its parent's on to work that 
     cover   add the lease, then look for a stop          stop   decide, then cancel what is covered
 
 Whichever way those interleave, the lease is refused or cancelled.
+
+Copies of a context outlive its block. A server's connection, a pool's thread or a timer may keep
+one and use it for later requests, which that block's deadline must not refuse. So once a block has
+been *left*, its deadline holds only for work that is known to be its own:
+
+- what was nested in it before then: calls, deadlines and a ThreadPool's tasks;
+- a function on another thread that had come under it before then, such as a pipeline given to
+  `asyncio.to_thread`. That has a copy of the context to itself, in which this is noted.
+
+For anyone else it is passed over. In doubt the call runs, which costs only time.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 from weakref import ref
 
 from .._core.arguments import seconds as checked_seconds
-from .._core.context import current_request, set_variable
+from .._core.context import current_request, request_in_force, set_variable
+from .._core.leases import name_of
 from .._errors import CallCancelledError, DeadlineError
 from .._platform.interrupts import work_off
-from .._platform.stdlib import in_forked_child
+from .._platform.loops import on_event_loop
+from .._platform.stdlib import get_ident, in_forked_child, is_threads_own_context
 from .._platform.timer import timer
+
+T = TypeVar("T")
 
 Reason = type[CallCancelledError]
 
@@ -60,9 +75,11 @@ class Deadline:
         "_due",
         "_entered",
         "_exit_ref",
+        "_is_left",
         "_outcome",
         "_parent",
         "_seconds",
+        "_thread",
         "_waiters",
     )
     _exit_ref: ref[Any] | None
@@ -72,7 +89,8 @@ class Deadline:
             seconds = checked_seconds(seconds, "a timeout")
         self._seconds = seconds
         self._due = inf
-        self._entered = False
+        self._entered = self._is_left = False
+        self._thread = 0  # the ident of the thread that is in its block
         self._parent: Deadline | None = None
         self._outcome: list[Reason | None] = []  # the first counts; None if it has ended
         self._covered: set[ref[Any]] = set()
@@ -81,10 +99,10 @@ class Deadline:
     def __enter__(self) -> Self:
         if self._entered:
             raise RuntimeError("a Deadline can be entered only once; call deadline() again")
-        self._entered = True
+        self._entered, self._thread = True, get_ident()
         parent: Any = current_request.get()
         if parent is not None:
-            self._nest_in(parent)
+            self._nest_in(self._find_parent(parent))
         if self._seconds is not None:
             self._due = due = monotonic() + self._seconds
             if not timer.watch(self, due):
@@ -94,6 +112,7 @@ class Deadline:
         return self
 
     def _leave(self, kind: object, error: object, traceback: object) -> None:
+        self._is_left, self._thread = True, 0
         # A generator that yields inside the block can leave it out of turn, or in another context.
         current = current_request.get()
         if current is self or self in _lineage(current):
@@ -167,6 +186,12 @@ class Deadline:
         if (parent := self._parent) is not None and parent._outcome:
             self._nest_in(parent)
 
+    def _find_parent(self, current: Deadline | None) -> Deadline | None:
+        """A block that begins after another has been left is a later request."""
+        while current is not None and current._is_left:
+            current = current._parent
+        return None if current is None else current._in_force()
+
     def _nest_in(self, parent: Deadline | None) -> None:
         """Those that have ended are passed over, or work that starts more would build a chain."""
         while parent is not None and parent._outcome and parent._outcome[0] is None:
@@ -192,20 +217,62 @@ class Deadline:
 
     # What the core asks of a `Request`.
 
+    def _in_force(self) -> Deadline | None:
+        thread = get_ident()
+        each: Deadline | None = self
+        while each is not None and each._thread != thread:
+            if _member.get() == (each, thread):
+                break
+            if not each._is_left:
+                each._note_member(thread)
+                break
+            each = each._parent
+        return each
+
+    def _note_member(self, thread: int) -> None:
+        """Not so a task, whose context is the kind that leaks, or a thread that may be a pool's."""
+        if not on_event_loop():
+            set_variable(_member, (self, thread))
+            if is_threads_own_context(_member):
+                set_variable(_member, None)
+
     def _cover(self, lease: Any) -> None:
         """Those around this one cover the lease too, as it may outlive this one."""
-        each: Deadline | None = self
+        request = each = self if self._thread == get_ident() else self._in_force()
         while each is not None:
             covered, each = each._covered, each._parent
             covered.add(ref(lease, covered.discard))  # a callback in C cannot swallow a Ctrl-C
-        if (reason := self._reason()) is not None:
-            raise stop_error(reason, f"the run of {lease._node.name!r}")
+        if request is not None and (reason := request._reason()) is not None:
+            raise stop_error(reason, f"the run of {name_of(lease)!r}")
 
     def _subscribe(self, wake: Callable[[], object]) -> None:
         self._waiters[wake] = None
 
     def _unsubscribe(self, wake: Callable[[], object]) -> None:
         self._waiters.pop(wake, None)
+
+
+# In a function on another thread: the deadline that it has come under, and that thread.
+_member: ContextVar[tuple[Deadline, int] | None] = ContextVar("lifeguard.member", default=None)
+
+
+def under_this_deadline(function: Callable[[], T]) -> Callable[[], T]:
+    """For work that is handed to another thread, and keeps nothing else of its caller's context."""
+    request: Any = request_in_force()
+    if request is None:
+        return function
+    step = Deadline(None)
+    step._nest_in(request)
+
+    def run() -> T:
+        step._thread = get_ident()
+        current_request.set(step)
+        try:
+            return function()
+        finally:
+            step._is_left, step._thread = True, 0
+
+    return lambda: copy_context().run(run)
 
 
 def deadline(seconds: float | None) -> Deadline:

@@ -21,6 +21,7 @@ from .._core.arguments import RUNS_LATER, runs_later, wrong_type
 from .._core.cancel import as_hook
 from .._core.context import current_request
 from .._core.leases import can_be_cancelled
+from .._core.results import check_result
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._platform.interrupts import always
@@ -75,6 +76,7 @@ class Call(Deadline):
 
     def _let_go(self) -> None:
         """A context that the function copied may keep this call alive."""
+        self._is_left, self._thread = True, 0
         self._target = self._function = self._cancel = None
         self._lease = self._value = self._stopper = None
 
@@ -86,6 +88,9 @@ class Call(Deadline):
         lease = self._lease
         if lease is not None and self._outcome and self._outcome[0] is not None:
             lease.cancel()
+
+    def _find_parent(self, current: Deadline | None) -> Deadline | None:
+        return None if current is None else current._in_force()
 
     def _on_time(self) -> None:
         self.cancel()
@@ -111,6 +116,7 @@ class Call(Deadline):
                 if (reason := self._reason()) is not None:
                     raise self._error(reason)
                 result = self._function(value)
+                check_result(result)
             finally:
                 self._running = False
                 if (stopper := self._stopper) is not None:

@@ -20,7 +20,7 @@ from .._platform.threads import threads
 from .._platform.waiter import AsyncWaiter, checkpoint
 from .arguments import check_function, seconds
 from .cancel import cancel_closed
-from .close import Idle, announce, run_close
+from .close import announce, run_close
 from .deadlock import Blockers
 from .holders import IsMine, is_in_the_way, this_task
 from .lock import InLine
@@ -74,7 +74,7 @@ async def _aside(
     try:
         if cancel:
             cancel_closed([node for node in nodes if node.busy])
-        await Idle("an async close", nodes, _is_in_use, timeout).suspend()
+        await _Idle(nodes, timeout).suspend()
     except BaseException:
         with suppress(BusyError):
             finish(0.0)
@@ -82,9 +82,24 @@ async def _aside(
     return finish(0.0)
 
 
-def _is_in_use(node: Node) -> bool:
-    _, leases, places = gate.obstacle(node)
-    return bool(leases or places)
+class _Idle(Wait):
+    """A wait until some closed nodes and their locks are free. It just ends at its timeout."""
+
+    def __init__(self, nodes: list[Node], timeout: float) -> None:
+        super().__init__(timeout)
+        self._nodes = nodes[:]
+
+    def is_over(self) -> bool:
+        while self._nodes:
+            self.watch(self._nodes[-1])
+            _, leases, places = gate.obstacle(self._nodes[-1])
+            if leases or places:
+                return False
+            self._nodes.pop()
+        return True
+
+    def timeout_error(self) -> None:
+        return None
 
 
 class _Aside(Wait, Generic[T]):
@@ -152,7 +167,7 @@ async def take_lease(handle: Any, on_cancel: Wake | None, due: float = inf) -> A
     node, leases = handle._node, []
     await checkpoint()
     try:
-        leases.append(gate.admit(node, CALL, node.lock, handle, on_cancel, False, True))
+        leases.append(gate.admit(node, CALL, node.lock, handle, on_cancel))
         if leases[0] is None:
             raise node.refusal()
         if leases[0]._in_line:

@@ -94,6 +94,19 @@ class _Live(NamedTuple):
         self.target.retire()
 
 
+def keeps_a_callback(node: Any) -> bool:
+    """Whether the resource's destructor, though it be C, may have Python code to call."""
+    tables = [node.kept]
+    for table in tables:  # what it has received by a transfer is a table within its own
+        kept = [cell[0] for cell in table.copy().values() if type(cell) is list and cell]
+        if any(type(each) is _Live for each in kept):
+            return True
+        tables += [
+            each for each in kept if type(each) is dict and not any(each is t for t in tables)
+        ]
+    return False
+
+
 def _weakly(instance: object) -> Callable[[], Any]:
     try:
         return weakref.ref(instance)

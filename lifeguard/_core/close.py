@@ -16,7 +16,6 @@ whether the close began at a node or at one of its owners:
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
@@ -174,12 +173,21 @@ class Sweeping(Wait):
         return describe(self.sweep.queue[:])
 
     def _on_time(self) -> None:
-        running = [node for node in self.sweep.queue[-1:] if node.state == DESTROYING]
-        if running and running == self._last_seen:
-            self.log_stall()
-        elif self._is_on:
-            self._last_seen = running
+        newest = self.sweep.queue[-1:]
+        if newest and newest == self._last_seen and self.is_in_a_destructor(newest[0]):
+            self.on_stuck(newest[0])
+        self._last_seen = newest
+        if self._is_on:
             timer.watch(self, monotonic() + _LOOK)
+
+    def is_in_a_destructor(self, node: Node) -> bool:
+        obstacle = self.obstacle
+        is_sent = obstacle is not None and obstacle.node is node and obstacle.dispatcher is not None
+        return is_sent or node.state == DESTROYING
+
+    def on_stuck(self, node: Node) -> None:
+        """Called on the timer, at each look, while one node's destructor is in the way."""
+        self.log_stall()
 
 
 class _Closing(Sweeping):
@@ -214,30 +222,3 @@ class _Closing(Sweeping):
             f"{self.sweep.roots[0].name!r} {why}. It is closed, and will be destroyed when that "
             f"ends.{self.explain()}"
         )
-
-
-class Idle(Wait):
-    """A wait until none of some closed nodes is in use. It just ends at its timeout."""
-
-    def __init__(
-        self, subject: str, nodes: list[Node], is_in_use: Callable[[Node], object], timeout: float
-    ) -> None:
-        super().__init__(timeout)
-        self._subject, self._nodes, self._is_in_use = subject, nodes[:], is_in_use
-
-    def is_over(self) -> bool:
-        while self._nodes:
-            self.watch(self._nodes[-1])
-            if self._is_in_use(self._nodes[-1]):
-                return False
-            self._nodes.pop()
-        return True
-
-    def subject(self) -> str:
-        return self._subject
-
-    def explain(self) -> str:
-        return describe(self._nodes[:])
-
-    def timeout_error(self) -> None:
-        return None

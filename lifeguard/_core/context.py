@@ -29,6 +29,9 @@ T = TypeVar("T")
 class Request(Protocol):
     """What the core needs of a deadline. Destructors, hooks and plain leases never ask it."""
 
+    def _in_force(self) -> "Request | None":
+        """The request that the running code works for, given that its context has this one."""
+
     def check(self) -> None:
         """Raise the error for a call that comes after the request was stopped."""
 
@@ -47,6 +50,11 @@ class Request(Protocol):
 
 # The request that the running code works for, which may be stopped as a whole.
 current_request: ContextVar[Request | None] = ContextVar("lifeguard.request", default=None)
+
+
+def request_in_force() -> Request | None:
+    request = current_request.get()
+    return None if request is None else request._in_force()
 
 
 def run_apart(function: Callable[[], T]) -> T:

@@ -6,10 +6,13 @@ from typing import Any
 
 from .._gate import gate
 from .._platform.interrupts import always
+from .._platform.stdlib import CtypesFunction
+from . import cffi_objects
 from .arguments import check_function
 from .node import find_handle, release_all
-from .pointers import declared_arguments, taking_whole, whole
+from .pointers import call_whole, declared_arguments, taking_whole, whole, whole_arguments
 from .policy import cut_off, lease_without_lock
+from .results import check_result
 
 
 def guard(function: Callable[..., Any], first: object) -> Any:
@@ -39,6 +42,25 @@ def as_destructor(function: Any, arguments: int) -> tuple[Callable[..., object],
     return taking_whole(function, arguments), library_of(function)
 
 
+def is_foreign(function: Any) -> bool:
+    """Whether this is a guarded function or a C one, which would be given a handle's own value."""
+    while isinstance(function, partial):
+        function = function.func
+    return isinstance(function, gate.Guard | CtypesFunction) or cffi_objects.is_data(function)
+
+
+def unguarded(function: Any, value: object) -> partial[Any]:
+    """The call `function(value)`, with every wrapper of ours taken off."""
+    call = partial(function, value)
+    while True:
+        if isinstance(call.func, gate.Guard) and not any(map(find_handle, call.args)):
+            call = partial(call.func._function, *call.args, **call.keywords)
+        elif call.func is call_whole:
+            call = partial(call.args[0], *whole_arguments(call.args[0], call.args[1:]))
+        else:
+            return call
+
+
 def libraries_of(functions: Iterable[object]) -> list[Any]:
     return list(dict.fromkeys(filter(None, map(library_of, functions))))
 
@@ -64,7 +86,10 @@ def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             if type(key) is int and key >= declared:
                 values[key] = whole(values[key])
         positional = (values[i] for i in range(len(args)))
-        return wrapper._function(*positional, **{key: values[key] for key in kwargs})
+        result = wrapper._function(*positional, **{key: values[key] for key in kwargs})
+        if leases:
+            check_result(result)
+        return result
 
     def release() -> None:
         values.clear()  # a traceback must not keep a value alive past its destructor

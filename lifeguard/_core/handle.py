@@ -26,15 +26,17 @@ from .awaitables import AsyncLease, take_lease
 from .callback import callback
 from .cancel import cancel_each
 from .closeable import Closeable
-from .guards import as_destructor, libraries_of
+from .guards import as_destructor, is_foreign, libraries_of
 from .link import Status, link, on_ownerless
 from .lock import AnyLock, Limit, Lock
-from .node import Node, ScopeNode, ShareNode, find_handle, require_node
+from .node import Node, ScopeNode, ServiceNode, ShareNode, ViewNode, find_handle, require_node
 from .node import owned as owned_by
 from .options import OFF_LOOP, PLAIN, QUIET, Dispatcher, Options, StatusFunctions
 from .pointers import own_value, taking_whole
 from .policy import lease_without_lock
 from .view import view
+
+_VIEW = Options(leak=True, warn=False)
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -78,6 +80,8 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
     ) -> None:
         if type(value) is not int:
             value = own_value(value)
+            if destroy is not None and type(destroy) is not FunctionType:
+                _refuse_second_owner(value, destroy)
         parent = None if owner is None else require_node("owner", owner)
         needed = () if needs == () else _needs(needs)
         label = type(value) if name is None else _name(name)
@@ -103,6 +107,8 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         node = self._node_type(value, destroy, label, options)
         if lock is not None:
             node.lock = lock
+        elif parent is not None and parent.lock is not None:
+            node.take_lock_of(parent)
         if options.dispatcher is not None:
             node.dispatched = True
         if reuse:
@@ -198,7 +204,7 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         return partial(_pin_for_callback, self._node.resource)
 
     def _hold(self) -> Lease[T_co]:
-        """A lease that does not take the lock."""
+        """A lease that does not take the lock, even when it is entered."""
         lease: Lease[T_co] = lease_without_lock(self)
         return lease
 
@@ -266,7 +272,17 @@ class Scope(Handle[None]):
     def __init__(self, name: str | None = None, *, owner: HandleLike | None = None) -> None:
         node = ScopeNode(None, None, type(self) if name is None else _name(name), PLAIN)
         node.keeps_alive = True
-        link(self, node, None if owner is None else require_node("owner", owner), ())
+        parent = None if owner is None else require_node("owner", owner)
+        if parent is not None:
+            node.take_lock_of(parent)
+        link(self, node, parent, ())
+
+
+class Service(Handle[T_co]):
+    """A handle that does not take its owner's Lock."""
+
+    __slots__ = ()
+    _node_type = ServiceNode
 
 
 def require_handle(parameter: str, obj: object) -> Handle[Any]:
@@ -275,11 +291,20 @@ def require_handle(parameter: str, obj: object) -> Handle[Any]:
     return handle
 
 
-def _dependant(handle: Handle[Any]) -> Handle[int]:
-    on_ownerless.set(None)  # an owner's close would free the memory under a live array
-    return Handle(
-        0, None, name=f"view of {handle.name}", needs=[handle], at_exit="leak", warn=False
-    )
+def _dependant(handle: Handle[Any]) -> object:
+    """It has no owner, whose close would free the memory under a live array."""
+    on_ownerless.set(None)
+    dependant: Handle[Any] = Handle.__new__(Handle)
+    link(dependant, ViewNode(0, None, f"view of {handle.name}", _VIEW), None, (handle._node,))
+    return dependant
+
+
+def _refuse_second_owner(value: object, destroy: object) -> None:
+    if is_foreign(destroy) and (other := find_handle(value)) is not None:
+        raise TypeError(
+            f"the value is the handle {other.name!r}, so this destructor would free what that "
+            "handle frees too; use share() for another reference, or detach() to take it over"
+        )
 
 
 def _pin_for_callback(node: Node) -> Lease[Any] | None:

@@ -1,7 +1,8 @@
 """What the core does differently for a shared library.
 
-Any destructor or hook may lease it until it is destroyed. And closing a library does not stop its
-threads, nor clear the pointers in its globals, so what it keeps lasts for as long as it is mapped.
+Any destructor or hook may lease it for as long as it is mapped. And closing a library does not stop
+its threads, nor clear the pointers in its globals, so what it keeps lasts for as long as it is
+mapped.
 """
 
 from collections.abc import Callable, Hashable
@@ -16,6 +17,7 @@ from .._platform.interrupts import always
 from .._platform.stdlib import keep_forever
 from .handle import Handle
 from .node import Node, release_all
+from .options import PLAIN
 
 T = TypeVar("T")
 
@@ -25,24 +27,36 @@ keep_forever(_kept_while_mapped)
 
 
 class _LibraryNode(Node):
-    __slots__ = ("file",)
-    is_library = True
-    file: mappings.File | None  # unset if the library was wrapped
+    __slots__ = ("file", "keep_mapped", "remains")
+    is_library = stands_apart = True
+    file: mappings.File | None
+    keep_mapped: Callable[[], bool]  # from now on; False if it is too late
+    remains: Node  # has the value too, and is in no graph, so it is never closed
+
+    def freed_nothing(self) -> bool:
+        return self.keep_mapped()
+
+    def lease_remains(self) -> Any:
+        return gate.admit(self.remains, PIN) if self.keep_mapped() else None
 
     @property
     def kept(self) -> dict[Hashable, list[Any]]:
         """Whatever is kept comes through here: from the handle, a share or a transfer."""
         kept = super().kept
         if self.state != DONE:
-            _kept_while_mapped[id(kept)] = getattr(self, "file", None), kept
+            _kept_while_mapped[id(kept)] = self.file, kept
         return kept
 
 
 class LibraryHandle(Handle[Any]):
     _node_type = _LibraryNode
 
-    def _note_file(self, file: mappings.File | None) -> None:
-        cast(_LibraryNode, self._node).file = file
+    def _describe(self, file: mappings.File | None, keep_mapped: Callable[[], bool]) -> None:
+        """Call this as soon as it is made."""
+        node = cast(_LibraryNode, self._node)
+        node.file, node.keep_mapped = file, keep_mapped
+        node.remains = Node(node.value, None, node.label, PLAIN)
+        node.remains.reuse = True
 
     def _track(self, on_use: Callable[[], object]) -> None:
         """Have each holder of a lease call `on_use`."""
@@ -54,10 +68,11 @@ class LibraryHandle(Handle[Any]):
         node, pins = self._node, []
 
         def pin_and_look() -> T:
-            pins.append(gate.admit(node, PIN))
-            if node.closed or pins[0] is None:
-                raise node.refusal()
-            return look(node.value)
+            pins.append(None if node.closed else gate.admit(node, PIN))
+            if pins[0] is not None:
+                return look(node.value)
+            with self.lease() as value:  # which only a destructor or a hook is given
+                return look(value)
 
         return always(pin_and_look, partial(release_all, pins))
 

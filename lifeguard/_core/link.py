@@ -12,7 +12,7 @@ from .._platform.interrupts import always
 from .close import close_logging_errors, run_close
 from .holders import has_a_place, stands_still
 from .log import log
-from .node import Node, is_cut_off, release_all, silent_end
+from .node import Node, above, is_cut_off, release_all, silent_end
 from .options import StatusFunctions
 from .process import forever, process
 
@@ -32,6 +32,8 @@ def link(
     must_be_open: tuple[Node, ...] | None = None,
 ) -> None:
     """Make `node` the record of `handle`, or raise if its owner or a need is closed."""
+    if process.before_destructors is not None and node.destroy is not None:
+        process.before_destructors()
     if (closed := gate.link(node, handle, owner, needs, must_be_open)) is not None:
         if not node.is_share:
             _destroy_latecomer(handle, node, owner, needs)
@@ -71,15 +73,25 @@ def _destroy_latecomer(
 ) -> None:
     """The pins keep what the destructor may need, and make the closers of those wait for it."""
 
-    def destroy() -> None:
-        gate.link(node, handle, owner, needs, ())
+    def destroy(edges: list[Node]) -> None:
+        kept = tuple(need for need in needs if need in edges)
+        gate.link(node, handle, owner if owner in edges else None, kept, ())
         _turn_away(node)
 
-    gone = while_pinned([*needs] if owner is None else [owner, *needs], PIN, destroy)
+    gone = _with_edges([*needs] if owner is None else [owner, *needs], PIN, destroy)
     if gone is not None and node.destroy is not None:
         forever.append(node)
         if not is_cut_off():
             log(f"leaked {node.name!r}, as its destructor may need {gone.name!r}, which is gone")
+
+
+def _with_edges(edges: list[Node], role: int, work: Callable[[list[Node]], T]) -> T | Node:
+    """`while_pinned`, leaving out what is gone but is no loss, such as a scope."""
+    while True:
+        result = while_pinned(edges, role, partial(work, edges))
+        if not (isinstance(result, Node) and all(node.freed_nothing() for node in above([result]))):
+            return result
+        edges = [node for node in edges if node is not result]
 
 
 def _turn_away(node: Node) -> None:
@@ -99,7 +111,7 @@ class Status:
 
     def create(self, edges: list[Node]) -> None:
         """If one of the edges is gone, so is the chance to link the node, and this does nothing."""
-        self._status = while_pinned(edges, CLEANUP, self._kind._create)
+        self._status = _with_edges(edges, CLEANUP, lambda _: self._kind._create())
 
     def destroy(self, value: object) -> None:
         try:

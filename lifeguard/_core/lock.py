@@ -29,7 +29,7 @@ class AnyLock(gate.BaseLock, Crowd):
 class Lock(AnyLock):
     """Makes the leases and destructors of all handles that share it exclusive.
 
-    It is re-entrant on one thread. Use it in `with` for calls that involve no handle.
+    It is re-entrant on one thread or task. Use it in `with` for calls that involve no handle.
     """
 
     __module__ = "lifeguard"
@@ -97,9 +97,11 @@ class InLine(Wait):
 
     def _would_block_the_loop(self) -> bool:
         """Whether waiting would stop the tasks that are to free the place."""
-        if self.is_async or not on_event_loop():
+        if self.is_async:
             return False
-        return not self._lock._reentrant or has_a_place(stands_still, self._lock._places_if_full())
+        if self._lock._reentrant:  # it was not let in, so a place here is another task's
+            return has_a_place(stands_still, self._lock._places_if_full())
+        return on_event_loop()
 
     def subject(self) -> str:
         return f"the wait for {self._name()}"

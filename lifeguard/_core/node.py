@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from .._errors import ClosedError, ForkedError
 from .._gate import gate
 from .._gate.terms import CALL, DETACHED, INHERITED
+from .._platform.loops import hush_event_loop
 from .arguments import wrong_type
 from .options import Options
 from .process import process
@@ -22,7 +23,9 @@ class Node(gate.Node):
 
     is_scope: ClassVar[bool] = False
     is_share: ClassVar[bool] = False
-    is_library: ClassVar[bool] = False  # any destructor or hook may lease it until it is destroyed
+    is_view: ClassVar[bool] = False
+    stands_apart: ClassVar[bool] = False  # its leases are no calls on its owner's resource
+    is_library: ClassVar[bool] = False  # any destructor or hook may lease it
 
     label: str | type  # the name, or the type to make one from
     options: Options
@@ -43,6 +46,20 @@ class Node(gate.Node):
     def is_invalid(self) -> bool:
         """Whether a fork has made the resource unusable."""
         return self.skip == INHERITED and not self.reuse
+
+    def take_lock_of(self, owner: Node) -> None:
+        """A child with no lock of its own takes its owner's Lock, though not a Limit."""
+        lock = owner.lock
+        if self.lock is None and lock is not None and lock._reentrant and not self.stands_apart:
+            self.lock = lock
+
+    def freed_nothing(self) -> bool:
+        """Whether a destructor that depends on this node can do without it."""
+        return self.is_scope
+
+    def lease_remains(self) -> Any:
+        """A lease on what is still usable once this is destroyed. Only a library has any."""
+        return None
 
     def calls(self) -> int:
         return sum(role == CALL for _, role, _ in self.leases())
@@ -76,6 +93,20 @@ class ScopeNode(Node):
 class ShareNode(Node):
     __slots__ = ()
     is_share = True
+
+
+class ServiceNode(Node):
+    """Of a pool or a cache, whose work runs on many threads whoever owns it."""
+
+    __slots__ = ()
+    stands_apart = True
+
+
+class ViewNode(Node):
+    """Stands for the arrays that are made from one view. Only their end closes it."""
+
+    __slots__ = ()
+    is_view = True
 
 
 def find_handle(obj: object) -> Any:
@@ -121,6 +152,7 @@ def refusal(message: str) -> BaseException:
 
 def silent_end() -> BaseException:
     """What ends this thread or greenlet without a traceback."""
+    hush_event_loop()
     if gate.current_holder().greenlet is None:
         return SystemExit()
     error: BaseException = sys.modules["greenlet"].GreenletExit()

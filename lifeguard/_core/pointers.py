@@ -54,9 +54,13 @@ def whole(value: object) -> object:
 
 def taking_whole(function: Callable[..., T], arguments: int = 1) -> Callable[..., T]:
     """The function, or a wrapper if it has not declared that many arguments."""
-    return function if declared_arguments(function) >= arguments else partial(_call_whole, function)
+    return function if declared_arguments(function) >= arguments else partial(call_whole, function)
 
 
-def _call_whole(function: Callable[..., T], *args: object) -> T:
+def call_whole(function: Callable[..., T], *args: object) -> T:
+    return function(*whole_arguments(function, args))
+
+
+def whole_arguments(function: object, args: tuple[object, ...]) -> list[object]:
     declared = max(0, declared_arguments(function))  # they may have been declared since
-    return function(*args[:declared], *map(whole, args[declared:]))
+    return [*args[:declared], *map(whole, args[declared:])]

@@ -8,6 +8,7 @@ from .._errors import ClosedError
 from .._gate import gate
 from .._gate.terms import CALL, PIN, Wake
 from .._platform.interrupts import or_else
+from .._platform.stdlib import main_thread_ident
 from .arguments import check_function
 from .cancel import cancel_lease, disarm
 from .collector import as_collector
@@ -18,9 +19,12 @@ from .lock import wait_in_line
 from .node import Node, above, acting, is_cut_off, release_all, silent_end
 from .options import PLAIN
 from .process import process
+from .results import check_result
 from .sweep import wake_aside
 
-__all__ = ["PLAIN", "as_collector", "disarm", "failed"]
+__all__ = ["PLAIN", "as_collector", "check_result", "disarm", "failed"]
+
+MAIN_THREAD = main_thread_ident()
 
 aside = wake_aside
 cancel = cancel_lease
@@ -36,12 +40,14 @@ def refused(handle: Any, handoff: bool) -> Any:
 
 
 def _lease_for_cleanup(node: Node, lock: object) -> Any:
-    """A destructor or hook may lease what its node depends on, and any library."""
+    """A destructor or hook may lease what its node depends on, and any library that is mapped."""
     actors = [actor for actor, _ in acting()]
-    has_right = actors and (node.is_library or node in above(actors)) and not node.is_invalid
-    if has_right and (pin := _admit(node, PIN, lock, None)) is not None:
-        return pin
-    raise node.refusal()
+    pin = None
+    if actors and not node.is_invalid and (node.is_library or node in above(actors)):
+        pin = _admit(node, PIN, lock, None) or node.lease_remains()
+    if pin is None:
+        raise node.refusal()
+    return pin
 
 
 def lease_without_lock(handle: Any) -> Any:
@@ -84,6 +90,13 @@ def entered(lease: Any) -> None:
 def _tell_of_use(node: Node) -> None:
     if (on_use := node.options.on_use) is not None:
         on_use()
+
+
+def entered_twice(node: Node) -> NoReturn:
+    raise RuntimeError(
+        f"this lease on {node.name!r} has been entered already, and the end of either block would "
+        "release it for both; take another with branch()"
+    )
 
 
 def lapsed(node: Node) -> NoReturn:

@@ -1,6 +1,7 @@
 """What the core knows about this process."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._gate import gate
@@ -23,6 +24,7 @@ class Observer(Protocol):
 class _Process:
     def __init__(self) -> None:
         self.observer: Observer | None = None
+        self.before_destructors: Callable[[], object] | None = None  # called as one is given
         self.start()
 
     def start(self) -> None:

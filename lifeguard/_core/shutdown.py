@@ -12,10 +12,11 @@ from time import monotonic
 from .._gate import gate
 from .._gate.terms import CLAIMED, DONE, INHERITED, OWNED, READY, Reentered
 from .._platform.interrupts import or_else
+from .._platform.threads import threads
 from .arguments import seconds
 from .close import Sweeping, announce, hand_over, run_close
 from .collector import in_collector
-from .failures import is_interrupted, settle_failures
+from .failures import is_interrupted, log_failures, settle_failures
 from .holders import IsMine, stands_still
 from .node import Node, above, by_age
 from .sweep import Obstacle, Sweep
@@ -43,8 +44,11 @@ def shutdown(*, timeout: float | None = 5.0) -> ShutdownReport:
 
 
 def everything() -> list[Node]:
-    """The nodes to close. Those that are to be leaked are abandoned first."""
-    nodes: list[Node] = gate.nodes()
+    """The nodes to close. Those that are to be leaked are abandoned first.
+
+    A view is left open. It keeps its resource, which goes when the last array does.
+    """
+    nodes: list[Node] = [node for node in gate.nodes() if not node.is_view]
     for node in nodes:
         if node.options.leak:
             gate.abandon(node)
@@ -82,9 +86,11 @@ def shut_down(roots: list[Node], timeout: float, is_mine: IsMine) -> ShutdownRep
     )
 
 
-def sweep_sparing(sweep: Sweep, timeout: float, is_mine: IsMine = stands_still) -> list[Node]:
+def sweep_sparing(
+    sweep: Sweep, timeout: float, is_mine: IsMine, with_help: bool = False
+) -> list[Node]:
     """Wait for all but the caller, until the timeout. Returns what is left, newest first."""
-    _ShuttingDown(sweep, timeout, is_mine).block()
+    (_Exiting if with_help else _ShuttingDown)(sweep, timeout, is_mine).block()
     left = above(node for node in sweep.spared if node.state != DONE)
     return sorted(left, key=by_age, reverse=True)
 
@@ -117,6 +123,27 @@ class _ShuttingDown(Sweeping):
 
     def subject(self) -> str:
         return "the shutdown"
+
+
+class _Exiting(_ShuttingDown):
+    """A destructor that outlasts the timeout may be saving data, so the exit goes on waiting.
+
+    So may the others, and another thread runs all those that do not have to come after it.
+    """
+
+    _has_help = False
+
+    def on_stuck(self, node: Node) -> None:
+        super().on_stuck(node)
+        if monotonic() >= self._spares_from and not self._has_help:
+            self._has_help = threads.start(partial(self._help, [node, *self.sweep.spared.copy()]))
+
+    def _help(self, stuck: list[Node]) -> None:
+        sweep = Sweep(self.sweep.roots, OWNED, [])
+        for node in stuck:
+            sweep.spare(node)
+        _Exiting(sweep, 0.0, stands_still).block()
+        log_failures(sweep.failures)
 
 
 def _is_destructor(obstacle: Obstacle) -> bool:

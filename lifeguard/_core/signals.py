@@ -2,27 +2,33 @@
 
 The handler cannot shut down on the spot, because the main thread may be inside a lease. It raises
 SystemExit to unwind that thread. The shutdown then runs before non-daemon threads are joined, since
-they may be in calls that only it will cancel.
+they may be in calls that only it will cancel. Until it begins, the backstop bounds all this.
+
+SystemExit unwinds asyncio's tasks, since `asyncio.run` cancels them. It would pass by Trio's and
+gevent's, so those are stopped in their own ways.
 """
 
 import os
 import signal
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
-from .._platform.stdlib import before_joining_threads, run_atexit_hooks
+from .._gate import gate
+from .._platform.backstop import backstop
+from .._platform.loops import cancel_trio_run
+from .._platform.stdlib import before_joining_threads, main_thread_ident, run_atexit_hooks
 from .._platform.timer import Later, timer
 from .arguments import wrong_type
 from .collector import in_collector
-from .exit import afterwards, exit_timeout, exiting, run_exit
+from .exit import afterwards, exiting, flush_streams, run_exit, time_to_die
 from .log import log
 from .process import process
 from .shutdown import shutdown
+from .sigterm import is_default
 
 _SOON = 0.05  # seconds
 
@@ -42,28 +48,54 @@ def close_on_signals(*signals: int) -> None:
     for number in signals or [signal.SIGTERM]:
         earlier = signal.signal(number, _handle)
         if earlier is not _handle:
-            _earlier[number] = earlier
+            _earlier[number] = signal.SIG_DFL if is_default(earlier) else earlier
+        if backstop is not None:
+            backstop.guard(number, main_thread_ident())
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    if backstop is not None and exiting():
+        backstop.call_off()
     if process.halted and not afterwards:
         _pass_on(number)
         return
     if not afterwards:
         afterwards.append(partial(_pass_on, number))
-        timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(exit_timeout(), _SOON))
+        timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
     if exiting():
         return
     if in_collector() or any(f.f_code.co_name == "__del__" for f, _ in walk_stack(frame)):
         # An exception would be swallowed here.
         timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
         return
+    if backstop is not None:
+        backstop.hush()
     try:
-        before_joining_threads(run_exit)
+        before_joining_threads(_shut_down)
     except RuntimeError:  # the main thread has unwound already, and is joining the others
-        run_exit()
+        _shut_down()
+        return
+    if cancel_trio_run():
+        sys.excepthook = partial(_unless_cancelled, sys.excepthook)
     else:
         raise SystemExit(128 + number)
+
+
+def _unless_cancelled(hook: Any, kind: type[BaseException], *details: object) -> None:
+    if not issubclass(kind, sys.modules["trio"].Cancelled):
+        hook(kind, *details)
+
+
+def _shut_down() -> None:
+    if backstop is not None:
+        backstop.call_off()
+    me = gate.current_holder()
+    for node in gate.nodes():
+        for holder, _, _ in node.leases():
+            greenlet = holder and holder.thread == me.thread and holder.greenlet
+            if greenlet and greenlet is not me.greenlet and greenlet() is not None:
+                sys.modules["gevent"].kill(greenlet())
+    run_exit()
 
 
 def _send_again(number: int) -> None:
@@ -85,7 +117,7 @@ def _hurry_the_unwinding() -> None:
 def _pass_on(number: int) -> None:
     earlier = _earlier[number]
     if not callable(earlier) or earlier is signal.default_int_handler:
-        _flush()
+        flush_streams()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         return
@@ -97,11 +129,5 @@ def _pass_on(number: int) -> None:
             print(status, file=sys.stderr)
             status = 1
         run_atexit_hooks()
-        _flush()
+        flush_streams()
         os._exit(status)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(AttributeError, OSError, ValueError):
-            stream.flush()

@@ -102,6 +102,8 @@ class Sweep:
 
     def spare(self, node: Node) -> None:
         """Pass over a node, and all that it owns."""
+        if node in self.spared:
+            return
         for each in owned([node]):
             each.dispatched = True  # so that the gate stops there
             self.spared.add(each)

@@ -26,7 +26,7 @@ from .._gate import gate
 from .._platform.interrupts import always
 from .._platform.timer import timer
 from .._platform.waiter import AsyncWaiter, Waiter, checkpoint
-from .context import Request, current_request
+from .context import Request, request_in_force
 from .deadlock import Blockers, Sleep, find_victim
 from .log import log
 from .node import acting
@@ -161,7 +161,7 @@ class Wait:
     def _begin(self, wake: Callable[[], object]) -> None:
         self.wake = wake
         if self.obeys_deadline:
-            self._request = current_request.get()
+            self._request = request_in_force()
             if self._request is not None:
                 self._request._subscribe(wake)
         self.begin()

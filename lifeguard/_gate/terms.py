@@ -60,6 +60,7 @@ class Policy(Protocol):
     """What the gate asks of the core, always outside a transition. See `_core/policy.py`."""
 
     PLAIN: Any  # the options of a node that is DONE
+    MAIN_THREAD: int  # its ident, at import
 
     # If this holds an object, the object's `_cover` is given each new call that has a hook. It
     # holds None while a destructor runs.
@@ -76,6 +77,12 @@ class Policy(Protocol):
 
     def entered(self, lease: Any) -> None:
         """A lease that is being entered is in line, or on a tracked node."""
+
+    def entered_twice(self, node: Any) -> NoReturn:
+        """A lease that is held was entered again."""
+
+    def check_result(self, result: object) -> None:
+        """Raise if the result of a guarded call would run code after its leases have ended."""
 
     def lapsed(self, node: Any) -> NoReturn:
         """A released or inherited lease was used."""

@@ -1,6 +1,8 @@
 """Which event loop, task or greenlet is running. None of this imports asyncio, Trio or gevent."""
 
 import sys
+import threading
+from functools import partial
 from typing import Any
 
 from .stdlib import running_asyncio_loop
@@ -50,3 +52,51 @@ def current_task() -> Any:
 def on_event_loop() -> bool:
     """Whether blocking this thread would stop an asyncio or Trio loop."""
     return running_asyncio_loop() is not None or trio_token() is not None
+
+
+def hush_event_loop() -> None:
+    """Keep this thread's loop from reporting a SystemExit that is about to be raised in a task.
+
+    asyncio logs it if nobody awaits the task, and Trio wraps it in a group that the thread prints.
+    """
+    loop = running_asyncio_loop()
+    handler = None if loop is None else loop.get_exception_handler()
+    if loop is not None and getattr(handler, "func", None) is not _hushed_handler:
+        loop.set_exception_handler(partial(_hushed_handler, handler))
+    if on_event_loop() and getattr(threading.excepthook, "func", None) is not _hushed_hook:
+        threading.excepthook = partial(_hushed_hook, threading.excepthook)
+
+
+def _hushed_handler(earlier: Any, loop: Any, context: dict[str, Any]) -> None:
+    if _is_exit(context.get("exception")):
+        return
+    if earlier is None:
+        loop.default_exception_handler(context)
+    else:
+        earlier(loop, context)
+
+
+def _hushed_hook(earlier: Any, failure: Any) -> None:
+    if not _is_exit(failure.exc_value):
+        earlier(failure)
+
+
+def _is_exit(error: object) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return error.split(SystemExit)[1] is None
+    return isinstance(error, SystemExit)
+
+
+def cancel_trio_run() -> bool:
+    """If Trio is running on this thread, have it cancel all its tasks. Safe in a signal handler."""
+    token = trio_token()
+    if token is None:
+        return False
+    lowlevel = sys.modules["trio"].lowlevel
+
+    def cancel() -> None:
+        """The root task's innermost nursery is the one that has the program's main task."""
+        lowlevel.current_root_task().child_nurseries[-1].cancel_scope.cancel()
+
+    token.run_sync_soon(cancel)
+    return True

@@ -10,14 +10,19 @@ import atexit
 import ctypes
 import importlib
 import logging
+import opcode
 import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from queue import SimpleQueue as _AnyQueue
 from types import FrameType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_AFTER_YIELD_FROM = 2
 
 
 def _original(module: str, name: str) -> Any:
@@ -42,6 +47,16 @@ run_atexit_hooks: Callable[[], None] = atexit._run_exitfuncs
 DummyThread: type[threading.Thread] = threading._DummyThread
 FORK_EXEC = ("_posixsubprocess", "fork_exec")  # how multiprocessing starts a new interpreter
 
+# These take and give plain numbers, and unlike `signal`'s own, are not Python code.
+get_python_handler: Callable[[int], Any] = _original("_signal", "getsignal")
+set_python_handler: Callable[[int, Any], object] = _original("_signal", "signal")
+get_c_handler: Callable[[int], int | None] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
+set_c_handler: Callable[[int, int | None], object] = ctypes.PYFUNCTYPE(
+    ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p
+)(("PyOS_setsig", ctypes.pythonapi))
+
 CtypesPointer: type[Any] = ctypes._Pointer
 CtypesFunction: type[Any] = ctypes._CFuncPtr  # type: ignore[attr-defined]
 
@@ -55,6 +70,36 @@ def reentrant_mutex() -> tuple[Any, Callable[[], bool]]:
 def keep_forever(obj: object) -> None:
     """Add a reference that outlasts the interpreter's finalization."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(obj))
+
+
+def unbroken_entry(function: _Function) -> _Function:
+    """Keep a pending Ctrl-C from being raised as a function is entered, before its first `try`.
+
+    A function begins with a RESUME instruction, which runs signal handlers unless its argument says
+    that it follows a `yield from`. So it is made to say that. The next call or loop runs them.
+    """
+    code = bytearray(function.__code__.co_code)
+    at = 2 * code[::2].index(opcode.opmap["RESUME"])
+    code[at + 1] = _AFTER_YIELD_FROM
+    function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function
+
+
+def is_threads_own_context(variable: ContextVar[Any]) -> bool:
+    """Whether this is the context that the thread began with, as far as one variable can tell.
+
+    From Python 3.14 that may be a copy of the context of whoever started the thread.
+    """
+    thread = threading._active.get(get_ident())  # type: ignore[attr-defined]
+    context = getattr(thread, "_context", None)
+    return context is not None and context.get(variable) is variable.get()
+
+
+def main_thread_ident() -> int:
+    """As the system knows it, also under gevent."""
+    hub = sys.modules.get("gevent.hub")
+    ident: int = threading.main_thread().ident if hub is None else hub.MAIN_THREAD_IDENT  # type: ignore[assignment]
+    return ident
 
 
 def threads_are_greenlets() -> bool:

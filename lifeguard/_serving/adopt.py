@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 from .._core.arguments import check_function, wrong_type
@@ -50,7 +51,10 @@ def adopt(
         orphans.give_to(made[0])
         return made[0]
 
-    return or_else(build_and_adopt, lambda: orphans.close(*made))
+    # Without a lease the owner could be destroyed meanwhile, and the result would have to be
+    # leaked.
+    with nullcontext() if parent is None else parent._hold():
+        return or_else(build_and_adopt, lambda: orphans.close(*made))
 
 
 def _nothing(_result: object) -> None:

@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
 import cffi
 import pytest
 
-from lifeguard import ACCELERATED, BusyError, ClosedError, Handle, Lock
+from lifeguard import BusyError, ClosedError, Handle, Lock
 from lifeguard._core.callback import _RETIRED
 from lifeguard._gate.terms import MOST_OVERLAPS
 from tests.binding.emitter import LISTENER, Binding
@@ -178,7 +178,6 @@ def test_a_destructor_can_join_the_threads_that_call_back(emitter_path, flavour,
     assert all("overlapping callbacks" in line for line in result.stderr.splitlines())
 
 
-@pytest.mark.skipif(not ACCELERATED, reason="Python code cannot catch it before its first line")
 def test_a_ctrl_c_that_is_pending_as_c_calls_gives_zero(emitter_path):
     code = """
         import ctypes, operator, signal, sys, lifeguard

@@ -144,15 +144,11 @@ def test_bad_input_leaves_no_worker(arguments, error):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("bad")]
 
 
-def test_exit_cancels_queued_tasks_and_destroys_on_the_pool():
+def test_the_exit_destroys_on_the_pool():
     code = """
         import threading, lifeguard
         pool = lifeguard.ThreadPool(1, name="pool")
         report = lambda _: print(threading.current_thread().name)
-        running, stop = threading.Event(), threading.Event()
         handle = lifeguard.Handle(1, report, destroy_on=pool)
-        pool.submit(lambda: (running.set(), stop.wait()))
-        pool.submit(print, "queued").add_done_callback(lambda _: stop.set())
-        running.wait()
     """
     assert run_clean(code) == ["pool-0"]

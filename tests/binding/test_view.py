@@ -156,15 +156,16 @@ def test_a_handle_that_is_closed_null_or_no_pointer(block):
         text.view(1)
 
 
-def test_at_exit_the_memory_and_its_owner_are_left_alone_in_silence():
+def test_it_stays_valid_after_the_exit():
     code = """
         import atexit
         atexit.register(lambda: print(bytes(view)))  # runs after lifeguard's hook
         import ctypes, lifeguard
         memory = ctypes.create_string_buffer(b"abc")
         other = lifeguard.Handle("other", print)
-        owner = lifeguard.Handle("owner", print)
-        block = lifeguard.Handle(memory, print, owner=owner)
+        block = lifeguard.Handle(memory, lambda _: ctypes.memset(memory, 0, 3), name="block")
         view = block.view(3)
     """
-    assert run_clean(code) == ["other", "b'abc'"]
+    result = run(code)
+    assert (result.returncode, result.stdout) == (0, "other\nb'abc'\n")
+    assert result.stderr == "lifeguard: kept by a view at exit, so not destroyed: 'block'\n"

@@ -137,7 +137,7 @@ class Cache(Pipeline):
 
 class ThreadPool(Kind):
     destructors = ("a worker's locals",)
-    accepts_work_for_good = False
+    accepts_work_for_good = True
 
     def __init__(self, owner, destroyed):
         self.subject = lifeguard.ThreadPool(1, owner=owner)

@@ -13,7 +13,8 @@ from concurrent import futures
 
 import lifeguard
 from lifeguard._core import deadlock
-from lifeguard._core.close import Idle, Sweeping
+from lifeguard._core.accepted import Finishing
+from lifeguard._core.close import Sweeping
 from tests.closing import table
 from tests.waiting import LIMIT, in_thread, until
 
@@ -163,7 +164,7 @@ def play(kind, ways):
 
     def direct_the_exit():
         """It first waits for the graceful closes, and then cancels what is left."""
-        for cancels, waits in [(False, (Idle, Sweeping)), (True, Sweeping)]:
+        for cancels, waits in [(False, (Finishing, Sweeping)), (True, Sweeping)]:
             scenes = [scene for scene in exits if table.cancels(scene.case, kind) == cancels]
             if scenes:
                 until(lambda waits=waits: has_exited.is_set() or is_asleep(waits))

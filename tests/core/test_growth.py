@@ -103,6 +103,7 @@ def test_a_fork_runs_nothing_per_handle():
                 os.write(1, b"%d\\n" % len(calls))
                 os._exit(0)
             os.waitpid(pid, 0)
+        first = lifeguard.Handle(1, id)
         cost()
         handles = [lifeguard.Handle(1, id) for _ in range(300)]
         cost()

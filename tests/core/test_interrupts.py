@@ -97,18 +97,16 @@ def test_a_signal_handler_may_close_a_pool_during_submit():
     assert run_clean(code) == ["returned"]
 
 
-@pytest.mark.parametrize(("end", "ran"), [("pool.shutdown(wait=False)", ["ran"]), ("pass", [])])
-def test_the_exit_runs_the_tasks_that_shutdown_promised(end, ran):
+@pytest.mark.parametrize("end", ["pool.shutdown(wait=False)", "pass"])
+def test_the_exit_runs_a_pools_queued_tasks(end):
     code = f"""
         import time, lifeguard
         def until_the_exit():
-            while not pool.closed or not lifeguard.exiting():
-                time.sleep(0.001)
-            while pool.leases > 1 and {not ran}:
+            while not lifeguard.exiting():
                 time.sleep(0.001)
         pool = lifeguard.ThreadPool(1)
         pool.submit(until_the_exit)
         pool.submit(print, "ran")
         {end}
     """
-    assert run_clean(code) == ran
+    assert run_clean(code) == ["ran"]

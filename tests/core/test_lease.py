@@ -80,14 +80,24 @@ def test_dropped_lease_finishes_a_close(gone):
     assert gone == ["a"]
 
 
-def test_holder_is_whoever_entered_last(gone):
+def test_holder_is_whoever_entered_it(gone):
     handle = gone("a")
     lease = handle.lease()
     in_thread(lease.__enter__).result(LIMIT)
     with pytest.raises(BusyError):
         handle.close(timeout=0)
-    with lease:
-        handle.close(timeout=0)
+    lease.release()
+    assert gone == ["a"]
+
+
+def test_a_lease_cannot_be_entered_twice_and_the_attempt_does_not_end_it(gone):
+    handle = gone("a")
+    with (lease := handle.lease()):
+        with pytest.raises(RuntimeError, match=r"entered already.*branch\(\)"), lease:
+            pytest.fail("entered")
+        assert type(in_thread(lease.__enter__).exception(LIMIT)) is RuntimeError
+        handle.close()
+        assert (gone, lease.value) == ([], "a")
     assert gone == ["a"]
 
 

@@ -33,8 +33,8 @@ def test_unwinds_shuts_down_and_dies_by_the_signal(name):
     assert outcome(install, name) == (killed_by(getattr(signal, name)), ORDERLY)
 
 
-def test_control_sigterm_skips_every_destructor():
-    assert outcome("pass") == (killed_by(15), [])
+def test_control_a_signal_that_is_not_handled_skips_every_destructor():
+    assert outcome("signal.signal(2, signal.SIG_DFL)", "SIGINT") == (killed_by(2), [])
 
 
 @pytest.mark.parametrize(("action", "status"), [("None", 143), ("sys.exit(7)", 7)])
@@ -98,3 +98,23 @@ def test_bad_signal_installs_nothing(bad, error):
     with pytest.raises(error):
         lifeguard.close_on_signals(signal.SIGTERM, bad)
     assert signal.getsignal(signal.SIGTERM) is before
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio", "gevent"])
+def test_a_task_or_greenlet_that_holds_a_lease_is_unwound(library):
+    pytest.importorskip(library)
+    code = f"""
+        import {library} as library
+        lifeguard.close_on_signals()
+        a, send = make("a"), threading.Timer(0.1, send_signal, [signal.SIGTERM]).start
+        async def task():
+            async with a.alease():
+                send(), await library.sleep(60)
+        def greenlet():
+            with a.lease():
+                send(), library.sleep(60)
+        start = dict(asyncio=lambda: library.run(task()), trio=lambda: library.run(task))
+        start.get({library!r}, lambda: library.spawn(greenlet).join())()
+    """
+    result = run("from tests.platforms import send_signal" + script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "")

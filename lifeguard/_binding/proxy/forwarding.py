@@ -150,9 +150,10 @@ def _call_leasing_all(
             *[real.get(id(each), each) for each in args],
             **{key: real.get(id(each), each) for key, each in kwargs.items()},
         )
-        return self._lifeguard_member.family.guard(result, self)
+        # In a list, as it may be a coroutine that takes its own lease, which `guarded` refuses.
+        return [self._lifeguard_member.family.guard(result, self)]
 
-    return guarded(call)(self, *proxies)
+    return guarded(call)(self, *proxies)[0]
 
 
 def _forwarder_without_lock(name: str) -> Callable[..., Any]:

@@ -102,7 +102,7 @@ typedef struct {
     Link granted, queue;
     PyObject *blocks; /* a list of the turns of `with` blocks; fixed */
     Py_ssize_t places, serial; /* fixed */
-    Py_ssize_t taken, by_task;
+    Py_ssize_t taken, by_task; /* the places, and the granted leases whose holder is a task */
     unsigned generation;
     char reentrant; /* fixed */
 } Lock;
@@ -129,7 +129,7 @@ typedef struct {
     PyObject *handle, *on_cancel, *hook, *view, *holder, *note, *kept, *waiters, *weak_references;
     uint64_t call;
     unsigned generation;
-    char role, state, place, counts, cancelled, by_task, is_bound, is_leader;
+    char role, state, place, counts, cancelled, by_task, is_bound, is_entered, is_leader;
     char garbage;  /* the collector is about to clear what it refers to: hand none of that out */
     char finished; /* nothing is left for its deallocation to release */
 } Lease;
@@ -311,6 +311,13 @@ Lease *new_lease(Node *node, int role, Lock *lock, PyObject *handle, PyObject *h
 int release(Lease *lease, int dropped);
 int leave_block(Lease *lease);
 Node *node_of(Handle *handle);
+
+/* ctrl_c.c ---------------------------------------------------------------------------------- */
+
+extern unsigned long main_thread;
+int hold_ctrl_c(void);
+void release_ctrl_c(void);
+void forget_ctrl_c(void);
 
 /* module.c ---------------------------------------------------------------------------------- */
 

@@ -479,13 +479,17 @@ destroy_node(Node *node, PyObject *failures, Lock *lock)
         Py_XDECREF(lease);
         return -1;
     }
-    int status = 0, claimed = claim(node, lease, &destructor);
+    int status = hold_ctrl_c(), is_holding = status > 0;
+    int claimed = status >= 0 && claim(node, lease, &destructor);
     /* Once claimed, the destructor and the value change only on this thread. */
     if (destructor != NULL && call_apart(context, holder, destructor, node->value) < 0) {
         status = report(node, failures);
     }
     if (claimed) {
         let_go_of_value(node);
+    }
+    if (is_holding) {
+        release_ctrl_c();
     }
     int is_done = finish(node, lease, claimed);
     lease->finished = lease->kept == NULL;

@@ -77,6 +77,13 @@ lease_plainly(PyObject *handle, Lease **earlier, Py_ssize_t count, PyObject **va
     return lease;
 }
 
+static int
+may_be_lazy(PyObject *result)
+{
+    return PyCoro_CheckExact(result) || PyAsyncGen_CheckExact(result) ||
+           (Py_TYPE(result)->tp_iternext != NULL && PyIter_Check(result));
+}
+
 static PyObject *
 call_slowly(Guard *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
@@ -120,6 +127,10 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
         size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
         result = PyObject_Vectorcall(self->function, values + 1, offered, keywords);
         Py_LeaveRecursiveCall();
+        if (result != NULL && taken > 0 && may_be_lazy(result) &&
+            status_of(POLICY("check_result", "(O)", result)) < 0) {
+            Py_CLEAR(result);
+        }
     }
     while (taken > 0) {
         if (leave_block(leases[--taken]) < 0) {

@@ -43,6 +43,21 @@ is_granted(const Lease *lease)
     return lease->place == OWN_PLACE || lease->place == SHARED_PLACE;
 }
 
+static PyObject *
+task_of(PyObject *holder)
+{
+    return holder ? PyTuple_GET_ITEM(holder, HOLDER_TASK) : Py_None;
+}
+
+/* Bring `by_task` up to date, after a change of a lease's place or holder. */
+static void
+count_task(Lease *lease)
+{
+    lease->lock->by_task -= lease->by_task;
+    lease->by_task = is_granted(lease) && task_of(lease->holder) != Py_None;
+    lease->lock->by_task += lease->by_task;
+}
+
 /* Give a lease a place of its own or, with `beside`, a share in that lease's. */
 void
 grant(Transition *transition, Lease *lease, Lease *beside)
@@ -52,30 +67,32 @@ grant(Transition *transition, Lease *lease, Lease *beside)
     ring_insert_after(beside ? &beside->in_lock : lock->granted.previous, &lease->in_lock);
     lease->place = beside ? SHARED_PLACE : OWN_PLACE;
     lock->taken += !beside;
-    lock->by_task += lease->by_task;
+    count_task(lease);
     hold(lease);
     if (lease->waiters != NULL) {
         take_waiters(transition, &lease->waiters);
     }
 }
 
-/* The granted lease beside which this one may re-enter, if any. */
+/* The granted lease beside which this one may re-enter, if any. Those that are granted have one
+ * stack and at most one task, so the first of each speaks for the rest. */
 static Lease *
 find_reentry(Lease *lease)
 {
     Lock *lock = lease->lock;
-    if (!lock->reentrant) {
+    if (!lock->reentrant || ring_is_empty(&lock->granted)) {
         return NULL;
     }
-    EACH(at, &lock->granted) {
-        Lease *other = ITEM(Lease, in_lock, at);
-        if (shares_stack(other->holder, lease->holder) &&
-            (!(lease->by_task || lock->by_task) || PyTuple_GET_ITEM(other->holder, HOLDER_TASK) ==
-                                                       PyTuple_GET_ITEM(lease->holder, HOLDER_TASK))) {
-            return other;
-        }
+    Link *at = lock->granted.next;
+    Lease *first = ITEM(Lease, in_lock, at);
+    if (!shares_stack(first->holder, lease->holder)) {
+        return NULL;
     }
-    return NULL;
+    while (lock->by_task > 0 && !ITEM(Lease, in_lock, at)->by_task) {
+        at = at->next;
+    }
+    PyObject *task = task_of(ITEM(Lease, in_lock, at)->holder);
+    return task == Py_None || task == task_of(lease->holder) ? first : NULL;
 }
 
 static void
@@ -108,9 +125,9 @@ leave_lock(Transition *transition, Lease *lease)
             lock->taken--;
         }
     }
-    lock->by_task -= is_granted(lease) && lease->by_task;
     ring_remove(&lease->in_lock);
     lease->place = NO_PLACE;
+    count_task(lease);
     while (lock->taken < lock->places && !ring_is_empty(&lock->queue)) {
         grant(transition, ITEM(Lease, in_lock, lock->queue.next), NULL);
     }
@@ -154,6 +171,7 @@ branch(Lease *lease, Lease *trunk)
     ring_append(&node->leases, &lease->on_node);
     hold(lease);
     lease->call = trunk->call;
+    lease->kept = Py_XNewRef(trunk->kept);
     if (trunk->place == BYPASSED) {
         lease->place = BYPASSED;
     }
@@ -171,11 +189,17 @@ enter(Transition *transition, Lease *lease, PyObject *holder)
         return holder;
     }
     PyObject *former = lease->holder;
-    if (is_granted(lease) && lease->lock->reentrant && former && !shares_stack(former, holder)) {
-        leave_lock(transition, lease);
+    if (former != holder && is_granted(lease) && lease->lock->reentrant) {
+        int is_shared = lease->lock->granted.next != lease->lock->granted.previous;
+        if (!shares_stack(former, holder) || (is_shared && task_of(former) != task_of(holder))) {
+            leave_lock(transition, lease);
+        }
     }
     lease->holder = holder;
-    lease->is_bound = 1;
+    lease->is_bound = lease->is_entered = 1;
+    if (former != holder && lease->lock != NULL) {
+        count_task(lease);
+    }
     if (lease->lock != NULL && (lease->place == NO_PLACE || lease->place == IN_LINE)) {
         request(transition, lease);
     }
@@ -198,7 +222,7 @@ end_lease(Transition *transition, Lease *lease, int keep_lock)
         ring_remove(&lease->on_node);
         node->count -= lease->counts;
         lease->counts = 0;
-        if (node->state != OPEN && node->count == 0) {
+        if (node->waiters != NULL && (node->state == OPEN || node->count == 0)) {
             take_waiters(transition, &node->waiters);
         }
     }
@@ -242,7 +266,7 @@ is_chosen(Lease *lease, Lease *leader)
     }
     PyObject *holder = leader->state == HELD ? leader->holder : NULL;
     return holder != NULL && shares_stack(lease->holder, holder) &&
-           PyTuple_GET_ITEM(lease->holder, HOLDER_TASK) == PyTuple_GET_ITEM(holder, HOLDER_TASK);
+           task_of(lease->holder) == task_of(holder);
 }
 
 static int

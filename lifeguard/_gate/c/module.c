@@ -29,11 +29,8 @@ claim_interpreter(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     static int64_t first = -1;
     int64_t here = PyInterpreterState_GetID(PyInterpreterState_Get());
-    if (first != -1 && first != here) {
-        return PyErr_Format(PyExc_ImportError, "another interpreter is using lifeguard's C gate");
-    }
-    first = here;
-    Py_RETURN_NONE;
+    first = first == -1 ? here : first;
+    return PyBool_FromLong(first == here);
 }
 
 static PyObject *
@@ -65,6 +62,12 @@ set_policy(PyObject *Py_UNUSED(module), PyObject *given)
         !(on_cancel_name = PyUnicode_InternFromString("on_cancel"))) {
         return NULL;
     }
+    PyObject *ident = PyObject_GetAttrString(given, "MAIN_THREAD");
+    if (ident == NULL) {
+        return NULL;
+    }
+    main_thread = PyLong_AsUnsignedLongMask(ident);
+    Py_DECREF(ident);
     policy = Py_NewRef(given);
     Py_RETURN_NONE;
 }

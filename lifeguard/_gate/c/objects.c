@@ -73,7 +73,7 @@ new_lease(Node *node, int role, Lock *lock, PyObject *handle, PyObject *holder)
     lease->state = WAITING;
     lease->place = NO_PLACE;
     lease->counts = lease->cancelled = lease->by_task = lease->is_leader = 0;
-    lease->garbage = lease->finished = 0;
+    lease->garbage = lease->finished = lease->is_entered = 0;
     lease->is_bound = role != ROLE_CALL;
     return lease;
 }
@@ -254,6 +254,11 @@ lease_enter(Lease *self)
     PyObject *holder = current_holder(), *value = NULL;
     if (holder != NULL) {
         Transition transition = begin_for(self);
+        if (self->is_entered && self->state == HELD && self->generation == generation) {
+            end(&transition);
+            Py_DECREF(holder);
+            return POLICY("entered_twice", "(O)", OR_NONE(self->node));
+        }
         PyObject *former = enter(&transition, self, holder);
         int is_unusual = self->place == IN_LINE || (self->node != NULL && self->node->tracked);
         end(&transition);
@@ -594,7 +599,12 @@ handle_dealloc(Handle *self)
     }
     Transition transition = begin(node);
     int is_open = current(node)->state == OPEN;
+    /* This cannot be the handle, which is gone. It is whatever the core wants freed only now: no
+     * weak reference will do, since the collector clears those before it runs finalizers. */
+    PyObject *parting = node->skip == INHERITED ? NULL : node->handle;
+    node->handle = parting ? NULL : node->handle;
     end(&transition);
+    Py_XDECREF(parting);
     if (is_open && !Py_IsFinalizing()) {
         Error earlier = set_aside();
         if (call_whole(policy_dropped, (PyObject **)&node, 1) < 0) {
@@ -635,11 +645,11 @@ PyTypeObject HandleType = {
 static PyObject *
 admit_lease(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    PyObject *given[7] = {NULL};
-    for (Py_ssize_t i = 0; i < count && i < 7; i++) {
+    PyObject *given[6] = {NULL};
+    for (Py_ssize_t i = 0; i < count && i < 6; i++) {
         given[i] = OR_NULL(args[i]);
     }
-    if (check_arguments("nO", args, count > 2 && count <= 7 ? 2 : count) < 0) {
+    if (check_arguments("nO", args, count > 2 && count <= 6 ? 2 : count) < 0) {
         return NULL;
     }
     if (given[2] != NULL && !PyObject_TypeCheck(given[2], &LockType)) {
@@ -652,7 +662,6 @@ admit_lease(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count
     if (lease == NULL) {
         return NULL;
     }
-    lease->by_task = given[6] == Py_True;
     Transition transition = begin_for(lease);
     int admitted = admit(&transition, lease, !handoff || lease->node == NULL);
     end(&transition);

@@ -37,6 +37,7 @@ static void
 new_generation(void)
 {
     generation++;
+    forget_ctrl_c();
     ring_clear(&acting_leases);
     for (size_t i = 0; i < STRIPES; i++) {
         ring_clear(&stripes[i].leases);

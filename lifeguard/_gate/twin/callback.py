@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
 
+from ..._platform.stdlib import unbroken_entry
 from ..terms import CALLBACK
 from .objects import admit
 
@@ -12,10 +13,7 @@ from .objects import admit
 @final
 @dataclass(slots=True, eq=False)
 class Callback:
-    """Calls a function under a pin. C cannot take an exception, so a call that fails gives `zero`.
-
-    Here, a Ctrl-C that is pending as the call begins is raised before the `try`. In C it is not.
-    """
+    """Calls a function under a pin. C cannot take an exception, so a failed call gives `zero`."""
 
     _node: Any
     _pin: Callable[[], Any]  # asked when the node refuses: gives another pin, or None
@@ -26,10 +24,11 @@ class Callback:
     _usual: type | None  # a result of this type needs no check
     _check: Callable[[Any], object] | None  # raises for a bad result; None if C takes no result
 
+    @unbroken_entry
     def __call__(self, /, *args: Any, finalizing: Callable[[], bool] = sys.is_finalizing) -> Any:
-        if finalizing():  # modules are being emptied, this one too
-            return self._zero
         try:
+            if finalizing():  # modules are being emptied, this one too
+                return self._zero
             if (pin := admit(self._node, CALLBACK) or self._pin()) is not None:
                 with pin:
                     return self._run(args)

@@ -38,6 +38,7 @@ from ..terms import (
     TRANSFERRED,
     Hold,
 )
+from .ctrl_c import holding_ctrl_c
 from .leases import end, grant, has_room, hold, wake
 from .records import HELD, WAITING, LeaseRecord, LockRecord, Node, current_holder
 from .transition import adds, changes, core, let_go, process, removes, require_stack
@@ -271,6 +272,11 @@ def destroy(node: Node, failures: object, take_lock: bool) -> bool:
 
 def _destroy(node: Node, failures: object, lock: LockRecord | None) -> bool:
     require_stack(_DESTRUCTORS_STACK)
+    destroy_here = partial(_destroy_here, node, failures, lock)
+    return destroy_here() if node.destroy is None else holding_ctrl_c(destroy_here)
+
+
+def _destroy_here(node: Node, failures: object, lock: LockRecord | None) -> bool:
     lease, called = LeaseRecord(node, CLEANUP, lock, current_holder()), False
     context = copy_context()
     context.run(core.policy.canceller.set, None)

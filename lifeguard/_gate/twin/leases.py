@@ -43,7 +43,7 @@ def branch(lease: LeaseRecord, trunk: LeaseRecord) -> bool:
         return False
     node._leases[lease] = None
     hold(lease)
-    lease.call = trunk.call
+    lease.call, lease.kept = trunk.call, trunk.kept  # the call may still reach those objects
     if lock is not None and not lock._reentrant:
         lock._inherit()
         if trunk in lock._granted:
@@ -75,19 +75,23 @@ def _would_starve_close(node: Node, callback: LeaseRecord) -> bool:
 
 
 @adds
-def enter(lease: LeaseRecord, holder: Holder) -> None:
-    """Give a lease a new holder, which needs the lock."""
+def enter(lease: LeaseRecord, holder: Holder) -> bool:
+    """Give a lease a new holder, which needs the lock. False if it has been entered before."""
     if lease.state != HELD or lease.generation != process().generation:
-        return
-    former, lock = lease.holder, lease.lock
-    if lock is not None and lease in lock._granted:
-        if not lock._reentrant or (former is not None and former.shares_stack_with(holder)):
-            lock = None
-        elif former is not None:
+        return True
+    if lease.is_entered:
+        return False
+    lock = lease.lock
+    if lock is not None and lock._reentrant and lease in lock._granted:
+        former = lease.holder
+        assert former is not None
+        is_shared = len(lock._granted) > 1
+        if not former.shares_stack_with(holder) or (is_shared and former.task is not holder.task):
             _leave_lock(lease)
-    lease.holder, lease.is_bound = holder, True
+    lease.holder, lease.is_bound, lease.is_entered = holder, True, True
     if lock is not None and lease not in lock._granted:
         _request(lease, lock)
+    return True
 
 
 @removes
@@ -105,7 +109,7 @@ def end(lease: LeaseRecord, keep_lock: bool = False) -> None:
             node._leases.pop(lease, None)
         if not keep_lock:
             _leave_lock(lease)
-        if node is not None and node._state != OPEN and not node._count:
+        if node is not None and (node._state == OPEN or not node._count):
             wake(node._waiters, aside=lease.role == CALLBACK)
         wake(lease.waiters)
     if lease.kept and not keep_lock:
@@ -133,16 +137,15 @@ def _request(lease: LeaseRecord, lock: LockRecord) -> None:
 
 
 def _may_reenter(lease: LeaseRecord, lock: LockRecord) -> bool:
-    """A Lock is re-entered by its thread or greenlet; if either side awaited it, by its task."""
-    if not lock._reentrant or (holder := lease.holder) is None:
+    """A Lock is re-entered by its thread or greenlet, unless another of its tasks has it."""
+    holder = lease.holder
+    if not lock._reentrant or holder is None or not lock._granted:
         return False
-    granted = list(lock._granted)
-    by_task = lease.by_task or any(other.by_task for other in granted)
-    return any(
+    return all(
         other.holder is not None
         and other.holder.shares_stack_with(holder)
-        and (not by_task or other.holder.task is holder.task)
-        for other in granted
+        and (other.holder.task is None or other.holder.task is holder.task)
+        for other in list(lock._granted)
     )
 
 
@@ -231,7 +234,10 @@ def acting() -> list[tuple[Any, int, Holder]]:
 
 @adds
 def watch(subject: Any, key: Hashable, waiter: Wake) -> None:
-    """Call `waiter` when a node closes, drains or is DONE, or a lease is granted or released.
+    """Call `waiter` when a lease is granted or released, or when a node changes.
+
+    An open node changes when it loses a lease or closes, and a closed one when it drains or is
+    DONE.
 
     If there is a waiter under this key already, that one stays.
     """

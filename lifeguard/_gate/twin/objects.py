@@ -2,9 +2,9 @@
 
 Each method asks for a transition, and calls the policy if the answer is not the plain one.
 
-Ctrl-C can land before the first line of `__exit__`, where no Python code can catch it. So a lease
-that was never released ends when it is dropped. Only such a lease has a finalizer, since one would
-swallow any Ctrl-C that arrived while it ran.
+Ctrl-C can land between a lease's making and its `with` block, where no Python code can catch it. So
+a lease that was never released ends when it is dropped. Only such a lease has a finalizer, since
+one would swallow any Ctrl-C that arrived while it ran.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, Generic, NoReturn, TypeVar, final
 
+from ..._platform.stdlib import unbroken_entry
 from ..terms import CALL, PIN, Hook, Wake
 from . import leases
 from .records import HELD, LeaseRecord, LockRecord, Node, current_holder
@@ -84,6 +85,7 @@ class Lease(Generic[T_co]):
             lease.release()
             raise
 
+    @unbroken_entry
     def release(self) -> None:
         """End the lease. Any thread may call this, and a second call does nothing."""
         try:
@@ -103,16 +105,20 @@ class Lease(Generic[T_co]):
         self._handle = self._on_cancel = self._view = None
 
     def __enter__(self) -> T_co:
+        record = self._record
+        was_entered = record.is_entered
         try:
-            record = self._record
-            leases.enter(record, current_holder())
-            if self._in_line or (record.node is not None and record.node.tracked):
-                core.policy.entered(self)
-            return self.value
+            if leases.enter(record, current_holder()):
+                if self._in_line or (record.node is not None and record.node.tracked):
+                    core.policy.entered(self)
+                return self.value
         except BaseException:
-            self.release()
+            if not was_entered:
+                self.release()
             raise
+        core.policy.entered_twice(record.node)
 
+    @unbroken_entry
     def __exit__(self, kind: object, error: object, traceback: object, /) -> None:
         self.release()
         if self._record.cancelled:
@@ -159,9 +165,16 @@ class Lease(Generic[T_co]):
 class _Unreleased(Lease[T_co]):
     __slots__ = ()
 
+    @unbroken_entry
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if is_finalizing():
-            return
+        try:
+            if not is_finalizing():
+                self._end_dropped()
+        except BaseException:
+            self._end_dropped()
+            raise
+
+    def _end_dropped(self) -> None:
         if self._hook is not None:
             core.policy.disarm(self._hook, False)
         # During a collector pass, another finalizer may yet revive this lease: asyncio's does, to
@@ -212,7 +225,6 @@ def admit(
     handle: object = None,
     on_cancel: Wake | None = None,
     handoff: bool = False,
-    by_task: bool = False,
     /,
 ) -> Lease[Any] | None:
     """A new lease, which may be in line for `lock`; or None if the node refuses it.
@@ -220,7 +232,6 @@ def admit(
     A handoff asks for the lock when it is entered. A turn, which has no node, asks at once.
     """
     lease = _new(node, role, lock, handle, on_cancel, handoff)
-    lease._record.by_task = by_task
     try:
         if leases.admit(lease._record, not handoff or node is None, process().is_inside()):
             return lease
@@ -292,6 +303,7 @@ class BaseLock(LockRecord):
                 turn.release()
             raise
 
+    @unbroken_entry
     def __exit__(self, *exc_info: object) -> None:
         chosen: list[Lease[Any]] = []
         try:

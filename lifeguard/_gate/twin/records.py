@@ -41,7 +41,7 @@ class Node:
         self.options = options
         self.trace: Any = None
         self.promised = False  # a close has said that its calls may finish
-        self.handle: Any = None  # if its owner keeps it alive
+        self.handle: Any = None  # if its owner keeps it alive; or, in C, an object to free after it
 
         self._state = OPEN
         self._skip = 0
@@ -198,7 +198,7 @@ class LeaseRecord:
         self.counts = False
         self.cancelled = False
         self.is_bound = role != CALL  # see `Hold`
-        self.by_task = False  # no other task may re-enter its Lock
+        self.is_entered = False
         self.call: object = None  # shared by a leader and its branches
         self.note: Any = None
         self.kept: list[object] = []  # replaced objects that it could still reach

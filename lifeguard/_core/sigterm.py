@@ -1,0 +1,202 @@
+"""Shutting down in order on SIGTERM, by default.
+
+Once a handle has a destructor, and if the program has left SIGTERM alone, a handler runs the exit
+on the main thread and then dies by the signal. It raises nothing, as a pool's worker would catch
+that and go on. So the code that it interrupted never continues, and any lease which that code holds
+would never end. The handler therefore lets the main thread go on until it holds none, or the exit's
+time is up. It looks again each time the backstop repeats the signal, and as the main thread
+releases a lease.
+
+Whatever happens here, the backstop ends the process in the end. Without one, nothing is installed:
+a main thread in native code would then outlive the signal.
+"""
+
+import atexit
+import signal
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+from types import FrameType
+from weakref import ref
+
+from .._gate import gate
+from .._gate.terms import Reentered
+from .._platform.backstop import backstop
+from .._platform.interrupts import always
+from .._platform.stdlib import (
+    get_c_handler,
+    get_ident,
+    get_python_handler,
+    in_forked_child,
+    main_thread_ident,
+    set_c_handler,
+    set_python_handler,
+)
+from .._platform.timer import Later, timer
+from .collector import in_collector
+from .exit import afterwards, exiting, flush_streams, run_exit, time_to_die
+from .process import process
+
+_POLL = 0.1  # seconds
+
+
+class _Default:
+    """The handler. A program may replace it, and put it back later."""
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        _on_sigterm()
+
+    def __int__(self) -> int:
+        """`signal.signal` tries this on a handler, and then removes the backstop."""
+        timer.watch(Later(_guard_if_ours), monotonic() + 0.01)
+        raise TypeError("a handler is no number")
+
+    def __repr__(self) -> str:
+        return "<lifeguard's handler for SIGTERM>"
+
+
+class _State:
+    def __init__(self) -> None:
+        self.default = _Default()
+        self.start()
+
+    def start(self) -> None:
+        self.refused: object = None  # the program's own handler, held weakly if it can be
+        self.is_looking = False
+        self.guard: int | None = None  # the address of the backstop's C handler
+        process.before_destructors = None if backstop is None else _consider
+
+
+def is_default(handler: object) -> bool:
+    return handler is _state.default
+
+
+def _consider() -> None:
+    """Called as a handle with a destructor is made, until the default has been installed once."""
+    theirs = get_python_handler(signal.SIGTERM)
+    if theirs == signal.SIG_DFL:
+        _install()
+    elif not (isinstance(_state.refused, ref) and _state.refused() is theirs):
+        # A server puts SIG_DFL back when it stops, and then sends itself the signal again. If its
+        # handler is freed by that, it is our turn.
+        with suppress(TypeError):
+            _state.refused = ref(theirs, lambda _: _consider())
+
+
+def _install() -> None:
+    assert backstop is not None
+    process.before_destructors = None
+    if get_c_handler(signal.SIGTERM) or exiting():  # C code has a handler of its own
+        return
+    try:
+        backstop.guard(signal.SIGTERM, main_thread_ident())
+    except OSError:  # out of timers
+        return
+    _state.guard = get_c_handler(signal.SIGTERM)
+    if get_ident() == main_thread_ident():
+        _install_on_main()
+    else:  # only the main thread can give Python a handler, and it may be asleep
+        backstop.call_on_main(_install_on_main)
+        _stand_in_for_main()
+
+
+def _awaits_main() -> bool:
+    is_guarded = _state.guard is not None and get_c_handler(signal.SIGTERM) == _state.guard
+    return is_guarded and get_python_handler(signal.SIGTERM) == signal.SIG_DFL
+
+
+def _install_on_main() -> None:
+    if _awaits_main():
+        try:
+            set_python_handler(signal.SIGTERM, _state.default)
+        except ValueError:  # a subinterpreter gets no signals
+            set_c_handler(signal.SIGTERM, None)
+        _guard_if_ours()
+
+
+def _stand_in_for_main() -> None:
+    assert backstop is not None
+    if not _awaits_main():
+        return
+    if backstop.waited() is None:
+        timer.watch(Later(_stand_in_for_main), monotonic() + _POLL)
+    else:
+        atexit.register(signal.pause)  # should the main thread wake, and get to its end first
+        _shut_down_and_die()
+
+
+def _guard_if_ours() -> None:
+    if backstop is not None and get_python_handler(signal.SIGTERM) is _state.default:
+        backstop.guard(signal.SIGTERM, main_thread_ident())
+
+
+def _on_sigterm() -> None:
+    assert backstop is not None
+    if backstop.waited() is None:  # it has been put back, or another handler has called this one
+        set_python_handler(signal.SIGTERM, _state.default)
+        _guard_if_ours()
+        signal.raise_signal(signal.SIGTERM)
+        return
+    if _die not in afterwards:
+        afterwards.insert(0, _die)  # in case the program ends first
+    if exiting() and not process.halted:
+        backstop.hush()
+    elif not _state.is_looking:  # a look can take longer than the next reminder
+        always(_look, partial(setattr, _state, "is_looking", False))
+
+
+def _look() -> None:
+    _state.is_looking = True
+    with suppress(Reentered):  # it has interrupted the twin, and the backstop will call again
+        if not _must_go_on():
+            _shut_down_and_die()
+
+
+def _must_go_on() -> bool:
+    """Whether the main thread is in the middle of something that the exit should wait for."""
+    if process.halted or _time_left() <= 0:
+        return False
+    me = gate.current_holder().thread
+    for node in gate.nodes():
+        if any(holder and holder.thread == me for holder, _, _ in node.leases()):
+            gate.watch(node, _state, partial(_on_release, node))
+            return True
+    return in_collector()
+
+
+def _time_left() -> float:
+    assert backstop is not None
+    return time_to_die() - (backstop.waited() or 0.0)
+
+
+def _on_release(node: object) -> None:
+    if get_ident() == main_thread_ident():
+        _on_sigterm()
+    else:
+        gate.watch(node, _state, partial(_on_release, node))
+
+
+def _shut_down_and_die() -> None:
+    assert backstop is not None
+    backstop.hush()
+    try:
+        run_exit(_time_left())
+    finally:
+        _die()
+
+
+def _die() -> None:
+    assert backstop is not None
+    flush_streams()
+    backstop.end_process(signal.SIGTERM)
+
+
+def _start_again() -> None:
+    """A forked child has no destructor to run, until it makes a handle of its own."""
+    if _awaits_main() or get_python_handler(signal.SIGTERM) is _state.default:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _state.start()
+
+
+_state = _State()
+in_forked_child(_start_again)

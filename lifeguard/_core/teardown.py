@@ -1,0 +1,72 @@
+"""Resources that a view still keeps when the exit is over.
+
+The view has to stay valid, since a finalizer may use its array at any point of Python's teardown.
+By then module globals may be gone, so neither the core nor a destructor in Python can run. A
+destructor in C can. Each such call is wrapped in an object that makes it when it is freed, and that
+refers to those of the nodes above. Reference counts then give the order:
+
+    the last array ──▶ the view's handle ──▶ free(resource) ──▶ free(its owner) ──▶ ...
+
+The first link is held by the view's node, out of the collector's reach, and the C gate drops it
+when the handle's memory is freed. The twin cannot tell when that is, so there every destructor is
+named.
+"""
+
+from collections.abc import Callable
+from types import BuiltinFunctionType, MethodDescriptorType
+
+from .._gate import ACCELERATED
+from .._gate.terms import ABANDONED
+from .._platform.stdlib import CtypesFunction
+from . import cffi_objects
+from .callback import keeps_a_callback
+from .guards import unguarded
+from .node import Node, above
+from .options import OFF_LOOP
+
+_IN_C = (CtypesFunction, BuiltinFunctionType, MethodDescriptorType)
+
+
+class _Link:
+    def __init__(self, call: Callable[[], object] | None) -> None:
+        self.call = call
+        self.above: list[_Link] = []
+
+    def __del__(self) -> None:
+        if self.call is not None:
+            self.call()
+
+
+def leave_to_views(nodes: list[Node]) -> list[Node]:
+    """Call this before these closed nodes are abandoned. Returns those whose destructor is lost.
+
+    That leaves out what is lost for another reason too, which has been named or was asked for.
+    """
+    views = [node for node in nodes if node.is_view and not node.closed]
+    kept = set(above(views))
+    others = [node for node in nodes if node not in kept or node.skip == ABANDONED]
+    kept.difference_update(above(others))
+    pending = [node for node in nodes if node in kept and node.destroy and not node.is_library]
+    calls = {node: _call_in_c(node) for node in pending}
+    lost = set(above(node for node in pending if calls[node] is None))
+    links = {node: _Link(calls.get(node)) for node in kept - lost}
+    for node, link in links.items():
+        link.above += [links[other] for other in node.edges() if other in links]
+        if node.is_view:
+            node.handle = link
+    return [node for node in reversed(pending) if node in lost]
+
+
+def _call_in_c(node: Node) -> Callable[[], object] | None:
+    """The destructor's call, if it needs neither Python code nor a thread or a lock of its own."""
+    is_locked = node.lock is not None and node.lock._holders()
+    if (
+        not ACCELERATED
+        or is_locked
+        or node.options.dispatcher not in (None, OFF_LOOP)
+        or keeps_a_callback(node)
+    ):
+        return None
+    call = unguarded(node.destroy, node.value)
+    is_c = isinstance(call.func, _IN_C) or cffi_objects.is_data(call.func)
+    return call if is_c else None
