@@ -1,7 +1,8 @@
 """Changing what a resource keeps, needs or belongs to, after it has been made.
 
 C frees a transferred resource along with its **recipient**, which may be long after its own node is
-done. So whatever it keeps or needs, at the transfer or later, is given to each recipient too.
+done. So whatever it keeps or needs, at the transfer or later, is given to each recipient too. If
+it is transferred again, its needs are taken back, or they could tie the new recipient in a cycle.
 
 A line of recipients can be long, so a gift goes up it only as far as a recipient that has passed
 the same gift on before. That is noted once the whole line has it, so a repeat after Ctrl-C does not
@@ -45,6 +46,7 @@ from .sweep import Sweep
 _NEED, _RECEIVED = object(), object()  # begin the keys of kept objects that are ours
 _NEEDED_BY = object()  # the key of the recipients that get an edge to a node if it leaves them
 _HELD_BY = object()  # the key of the recipients that have such an edge, each with the edge's key
+_GIVEN = object()  # the key of the keys under which a node has given needs to its recipient
 
 
 class _Need:
@@ -62,6 +64,9 @@ class _ReceivedNeed(_Need):
 
     is_passed_on = False
     listed_in: dict[int, tuple[Node, Hashable]] | None = None
+
+    def __init__(self) -> None:
+        self.givers: set[int | None] = set()  # by serial; None stands for one that is not known
 
     def __del__(self) -> None:
         if self.listed_in is not None:
@@ -105,6 +110,7 @@ def transfer(node: Node, to: Node) -> None:
     require_stack()
     resource, subject = node.resource, f"{node.name!r} cannot be transferred to {to.name!r}"
     former, was_off_loop = resource.owner, resource.off_loop
+    former_recipient = next(_recipients(resource), None)
     lifted: list[tuple[Node, Hashable]] = []
 
     def lift_needs() -> None:
@@ -126,6 +132,8 @@ def transfer(node: Node, to: Node) -> None:
         for recipient, key in lifted:  # even if the transfer was refused
             _receive_need(recipient, key, resource)
         if resource.owner is to:
+            if former_recipient is not None:
+                _take_needs_back(resource, former_recipient)
             _pass_on_kept(resource)
             for other in resource.needs:
                 _pass_on_need(resource, other, other)
@@ -134,6 +142,7 @@ def transfer(node: Node, to: Node) -> None:
                     _receive_need(recipient, resource, resource)
             if not was_off_loop:
                 _pass_on_off_loop(resource)
+            _pass_on_lock(resource)
 
     move = partial(while_pinned, [resource, to], PIN, partial(always, change_owner, pass_on))
     if (gone := always(move, partial(_sweep_if_closed, former))) is not None:
@@ -144,6 +153,7 @@ def give_owner(node: Node, owner: Node) -> bool:
     """False if the owner is closed."""
     answer = gate.relink(node, None, owner, OWNER, None)
     _pass_on_off_loop(node)
+    _pass_on_lock(node)
     return answer != REFUSED or not owner.closed
 
 
@@ -226,7 +236,9 @@ def _pass_on_kept(node: Node) -> None:
 def _pass_on_need(node: Node, key: Hashable, other: Node | None) -> None:
     gifts: list[_ReceivedNeed] = []
     for recipient in _recipients(node):
-        gift = _receive_need(recipient, key, other)
+        _own_entry(node, _GIVEN, set()).add(key)
+        gift = _receive_need(recipient, key, other, node.serial)
+        node = recipient
         if not isinstance(gift, _ReceivedNeed):  # this one could not have an edge
             gifts.clear()
         elif gift.is_passed_on:
@@ -238,11 +250,32 @@ def _pass_on_need(node: Node, key: Hashable, other: Node | None) -> None:
             gift.is_passed_on = True
 
 
-def _receive_need(recipient: Node, key: Hashable, other: Node | None) -> object:
+def _receive_need(
+    recipient: Node, key: Hashable, other: Node | None, giver: int | None = None
+) -> object:
     cell = recipient.kept.setdefault((_RECEIVED, key), [None])
     if not _is_edge(cell[0], recipient, other):
         gate.replace(recipient, cell, None if other is None else _hold(recipient, key, other))
-    return cell[0]
+    if isinstance(gift := cell[0], _ReceivedNeed):
+        gift.givers.add(giver)
+    return gift
+
+
+def _take_needs_back(node: Node, former: Node) -> None:
+    """At once, and not when the calls on `former` end: the node has its own edges meanwhile."""
+    for key in node.kept.get(_GIVEN, [set()])[0].copy():
+        giver = node
+        for recipient in _line(former):
+            gift = recipient.kept.get((_RECEIVED, key), [None])[0]
+            if not isinstance(gift, _ReceivedNeed):
+                break
+            gift.givers.discard(giver.serial)
+            if gift.givers:
+                break
+            edge, gift.edge = gift.edge, None
+            if edge is not None:
+                _remove_need(edge)
+            giver = recipient
 
 
 def _hold(recipient: Node, key: Hashable, other: Node) -> object:
@@ -269,3 +302,14 @@ def _pass_on_off_loop(node: Node) -> None:
     if node.off_loop:
         for each in owned([node]):
             each.off_loop = True
+
+
+def _pass_on_lock(node: Node) -> None:
+    """A node takes its new owner's Lock, as a new child does, from its next lease on."""
+    if node.lock is None and node.owner is not None and node.owner.lock is not None:
+        for each in owned([node]):
+            if not each.is_share:
+                each.take_lock_of(each.owner)
+            for share in each.dependants():
+                if share.is_share and share.resource is each:
+                    share.take_lock_of(each)

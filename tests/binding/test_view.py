@@ -6,7 +6,7 @@ import cffi
 import pytest
 
 from lifeguard import BusyError, ClosedError, Handle, Limit, Lock, Scope, adopt
-from tests.children import run_clean
+from tests.children import run
 from tests.waiting import LIMIT, in_thread
 
 ffi = cffi.FFI()

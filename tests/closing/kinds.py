@@ -53,7 +53,10 @@ class Kind:
         """Queue a call that does `work.begin()`, held back by `work`. Returns its Future."""
         use = self.use
         return lifeguard.submit(
-            self.target(), lambda value: (work.begin(), use(value)), executor=work.executor
+            self.target(),
+            lambda value: (work.begin(), use(value)),
+            cancel=id,  # with none it could not be stopped, and the exit would run it
+            executor=work.executor,
         )
 
     def target(self):
@@ -131,7 +134,7 @@ class Cache(Pipeline):
         lease, use = self.subject.lease("key"), self.use
         with lease as parts:
             return lifeguard.submit(
-                lease, lambda _: (work.begin(), use(parts[0])), executor=work.executor
+                lease, lambda _: (work.begin(), use(parts[0])), cancel=id, executor=work.executor
             )
 
 

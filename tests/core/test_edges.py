@@ -219,3 +219,24 @@ def test_what_is_kept_follows_a_chain_of_transfers(gone):
             middle.transfer(to=root)
         del buffer
     assert (seen, gone, alive()) == ([True], ["need"], None)
+
+
+def test_a_former_recipient_gives_up_the_needs_of_what_has_left_it(gone):
+    with Scope() as scope:
+        former, new, node = (gone(name, owner=scope) for name in ("former", "new", "node"))
+        node.need("a", new)
+        node.transfer(to=former)
+        node.need("b", former)
+        node.transfer(to=new)  # which frees the node, and that needs the former
+    assert gone == ["new", "former"]
+
+
+def test_a_former_recipient_keeps_a_need_that_another_gift_shares(gone):
+    need, former, new = gone("need"), gone("former"), gone("new")
+    stays, leaves = gone("stays", needs=[need]), gone("leaves", needs=[need])
+    stays.transfer(to=former), leaves.transfer(to=former), stays.close()
+    leaves.transfer(to=new)
+    need.close(), new.close()
+    assert gone == ["new"]
+    former.close()
+    assert gone == ["new", "former", "need"]

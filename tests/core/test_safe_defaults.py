@@ -35,6 +35,7 @@ from tests.waiting import LIMIT, in_thread, until
 CHILDREN = {
     "child": lambda owner: Handle(1, None, owner=owner),
     "through a scope": lambda owner: Handle(1, None, owner=Scope(owner=owner)),
+    "transferred": lambda owner: [each := Handle(1, None), each.transfer(to=owner)][0],
     "adopted": lambda owner: adopt(lambda: [Handle(1, None)], owner=owner),
 }
 

@@ -112,7 +112,7 @@ struct Node {
     Link registered, leases, dependants;
     Edge *owner, *needs;
     PyObject *value, *destroy, *label, *options, *trace, *handle, *kept, *waiters;
-    Lock *lock;        /* fixed once linked */
+    Lock *lock;        /* fixed once it is set */
     Py_ssize_t serial; /* fixed */
     int count;
     unsigned generation;
