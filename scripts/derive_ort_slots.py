@@ -36,9 +36,10 @@ FUNCTIONS = """
     GetTensorElementType GetDimensionsCount GetDimensions GetSymbolicDimensions
     GetAllocatorWithDefaultOptions AllocatorGetInfo AllocatorFree
     CreateRunOptions RunOptionsSetTerminate ReleaseRunOptions Run
-    CreateTensorWithDataAsOrtValue CreateTensorAsOrtValue GetResizedStringTensorElementBuffer
-    GetTensorTypeAndShape ReleaseTensorTypeAndShapeInfo GetTensorMutableData
-    GetStringTensorDataLength GetStringTensorContent ReleaseValue
+    CreateAllocator AllocatorAlloc ReleaseAllocator AddRunConfigEntry
+    RunOptionsSetRunLogSeverityLevel CreateTensorWithDataAsOrtValue CreateTensorAsOrtValue
+    GetResizedStringTensorElementBuffer GetTensorTypeAndShape ReleaseTensorTypeAndShapeInfo
+    GetTensorMutableData GetStringTensorDataLength GetStringTensorContent ReleaseValue
     SessionOptionsSetLoadCancellationFlag
 """.split()  # noqa: SIM905
 

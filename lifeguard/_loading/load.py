@@ -3,9 +3,17 @@
 ONNX Runtime looks at its cancellation flag only between the steps of a load, and TensorFlow has
 none. So the load gets a thread of its own, and the caller waits in Python, where Ctrl-C, a deadline
 and a close reach it at once. The load holds a lease until it has really ended.
+
+That thread is a new one, and not one from lifeguard's cache. The pool threads that a load starts
+inherit its processor affinity and priority, which should be the caller's, and what the library sets
+on the thread must not pass to unrelated work. A program may also fork as soon as it has loaded.
+
+The exit gives up on a call that outlasts its timeout. But a load that comes back while the
+interpreter or the library is being torn down aborts the process. The exit does wait for a
+destructor, so each load has a handle whose destructor waits for it.
 """
 
-import threading
+import atexit
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextvars import Context
@@ -13,19 +21,20 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import lifeguard
-from lifeguard import CallCancelledError, Handle, ThreadPool
+from lifeguard import CallCancelledError, Handle
+from lifeguard._core.wait import Wait
+from lifeguard._platform.threads import start_dedicated
 
+from . import floats
 from .errors import empty_frames, stop_error
 
 T = TypeVar("T")
-
-_POLL = 0.01  # seconds
 
 
 class Load(Generic[T]):
     """Start `build(value)` under a lease on `handle`. `cancel()` asks it to fail soon.
 
-    With no handle, the lease is on the load's own thread. No deadline applies to the load itself,
+    With no handle, the lease is on one of the load's own. No deadline applies to the load itself,
     since several callers may wait for it.
     """
 
@@ -37,53 +46,35 @@ class Load(Generic[T]):
         handle: Handle[Any] | None = None,
         executor: Executor | None = None,
     ) -> None:
-        self._subject = f"the load of {name!r}"
+        self._progress = progress = _Progress(f"the load of {name!r}", cancel)
         with lifeguard.deadline(None) as request:
             if request.cancelled:
-                raise stop_error(self._subject)
+                raise stop_error(progress.subject)
         self._handle = handle
-        self._stopped: set[bool] = set()  # not empty once a stop has been asked for
-        self._ended = threading.Lock()  # only to sleep on: it is released when the load ends
-        self._ended.acquire()
-        self._thread: Executor | None = None
-        if executor is None:
-            executor = self._thread = Context().run(_new_thread, self._subject)
-        target: Any = executor if handle is None else handle
-        try:
-            self._future: Future[T] = Context().run(
-                lifeguard.submit,
-                target,
-                build,
-                cancel=partial(_stop, self._stopped, cancel),
-                executor=executor,
-            )
-        except BaseException:
-            self._let_go()
-            raise
-        self._future.add_done_callback(partial(_wake, self._ended))
+        self._thread = _NewThread(progress.subject)
+        self._future: Future[T] = Context().run(
+            progress.start, build, handle, executor or self._thread
+        )
 
     def wait(self) -> None:
         """Return once the load has ended. If this raises, the load goes on."""
         try:
-            with lifeguard.deadline(None) as request:
-                while not self._future.done():
-                    if request.cancelled or self._stopped:
-                        raise stop_error(self._subject)
-                    self._ended.acquire(timeout=_POLL)
-        except BaseException:
-            self._let_go()
-            raise
+            _CallersWait(self._progress).block()
+        except CallCancelledError:
+            raise stop_error(self._progress.subject) from None
 
     def result(self) -> T:
         """Wait for the load and return what it built. If the wait is cut short, cancel it."""
+        subject = self._progress.subject
         try:
             self.wait()
-            if self._thread is not None:
-                self._thread.shutdown()  # so that no thread of ours is left at a fork
             if self._future.cancelled():
-                raise stop_error(self._subject)
+                raise stop_error(subject)
+            self._thread.join()
+            if self._progress.float_mode is not None:
+                floats.take_on(self._progress.float_mode)
             if isinstance(self._future.exception(), CallCancelledError):
-                raise stop_error(self._subject) from self._future.exception()
+                raise stop_error(subject) from self._future.exception()
             return self._future.result()
         except BaseException as error:
             self.cancel()
@@ -96,35 +87,118 @@ class Load(Generic[T]):
 
     def cancel(self) -> None:
         self._future.cancel()
-        self._let_go()
-
-    def _let_go(self) -> None:
-        """Have the thread end by itself, after the load."""
-        if self._thread is not None:
-            self._thread.shutdown(wait=False)
 
 
-class _ThisThread(Handle[int], Executor):
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
-        future.set_result(fn(*args, **kwargs))
+class _Progress:
+    """What the load's thread and those who wait have in common."""
+
+    def __init__(self, subject: str, cancel: Callable[[], None]) -> None:
+        self.subject = subject
+        self.is_stopping = False
+        self.wakes: set[Callable[[], object]] = set()
+        self.float_mode: bytes | None = None  # if the library changed its thread's
+        self._cancel: Callable[[], None] | None = cancel
+        self._future: Future[Any] | None = None  # until the load has ended
+
+    @property
+    def is_pending(self) -> bool:
+        future = self._future
+        return future is not None and not future.done()
+
+    def start(
+        self, build: Callable[[Any], T], handle: Handle[Any] | None, executor: Executor
+    ) -> Future[T]:
+        own: list[Handle[Any]] = [Handle(self, _outlast, name=self.subject, warn=False)]
+        if handle is None:
+            handle = Handle(self, None, name=self.subject)
+            own.append(handle)
+        work = partial(self._build, build)
+        future = lifeguard.submit(handle, work, cancel=self._stop, executor=executor)
+        self._future = future
+        future.add_done_callback(partial(self._end, own))
         return future
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self.close(cancel=False, wait=wait)
+    def _build(self, build: Callable[[Any], T], value: Any) -> T:
+        was_flushing = floats.is_flushing()
+        try:
+            return build(value)
+        finally:
+            self.float_mode = floats.changed_since(was_flushing)
+
+    def _stop(self, value: object) -> None:
+        if (cancel := self._cancel) is not None:
+            cancel()
+        self.is_stopping = True
+        self._wake()
+
+    def _end(self, own: list[Handle[Any]], future: object) -> None:
+        self._future = self._cancel = None  # they refer to the model
+        self._wake()
+        for handle in own:
+            handle.close(wait=False)
+
+    def _wake(self) -> None:
+        for wake in self.wakes.copy():
+            wake()
 
 
-def _new_thread(name: str) -> Executor:
-    try:
-        return ThreadPool(1, name=name)
-    except RuntimeError:  # no thread can start, as in an atexit hook of some Pythons
-        return _ThisThread(0, None, name=name)
+class _EndWait(Wait):
+    """A wait for the load to have really ended."""
+
+    def __init__(self, progress: _Progress) -> None:
+        super().__init__()
+        self._progress = progress
+
+    def begin(self) -> None:
+        self._progress.wakes.add(self.wake)
+
+    def is_over(self) -> bool:
+        return not self._progress.is_pending
+
+    def end(self) -> None:
+        self._progress.wakes.discard(self.wake)
+
+    def subject(self) -> str:
+        return self._progress.subject
 
 
-def _stop(stopped: set[bool], cancel: Callable[[], None], value: object) -> None:
-    cancel()
-    stopped.add(True)
+class _CallersWait(_EndWait):
+    """The same, but it fails as soon as the load is asked to stop, or the request is."""
+
+    obeys_deadline = True
+
+    def is_over(self) -> bool:
+        if super().is_over():
+            return True
+        if self._progress.is_stopping:
+            raise CallCancelledError
+        return False
 
 
-def _wake(ended: Any, future: object) -> None:
-    ended.release()
+def _outlast(progress: _Progress) -> None:
+    if not progress.is_pending:
+        return
+    if lifeguard.exiting():
+        _EndWait(progress).block()
+    else:  # an early `shutdown()`, which should keep to its timeout
+        atexit.register(_EndWait(progress).block)
+
+
+class _NewThread(Executor):
+    """Runs one task."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.join: Callable[[], object] = bool
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def work() -> None:
+            future.set_result(fn(*args, **kwargs))
+
+        try:
+            _, self.join = start_dedicated(work, self._name)
+        except RuntimeError:  # no thread can start, as in an atexit hook of some Pythons
+            work()
+        return future

@@ -12,7 +12,8 @@ thread's arena. `mallopt` would reach it, at the price of freezing the whole pro
 
 So the top is allocated, its pages are dropped while they are ours, and it is freed again. The
 thread that does so cannot choose an arena, but `realloc` stays in that of its argument. A load
-therefore makes a few small blocks in advance, as seeds for the large ones.
+therefore makes a few small blocks in advance, as seeds for the large ones. So does `note_work`, for
+a thread that only uses what was loaded.
 """
 
 import ctypes
@@ -22,6 +23,7 @@ import sys
 from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 
+from .stdlib import get_ident
 from .threads import threads
 
 _TOP = 64 << 20  # the most that an arena's top can hold
@@ -50,6 +52,11 @@ _libc = _glibc()
 _freed = 0
 _floor = math.inf
 
+_workers: dict[int, list[int]] = {}  # the seeds of each thread that has called `note_work`
+# What the last `give_back_after_work` left resident. It is unknown after a large change, as new
+# work may have begun meanwhile.
+_resident_at_rest: int | None = 0
+
 
 class Footprint:
     """The memory of one load. Make it on the thread that loads, just before."""
@@ -66,7 +73,7 @@ class Footprint:
         """
         self._size = max(known_size, _resident() - self._before)
         if self._size >= _WORTHWHILE:
-            _clear_top(_plant(), 2 * self._size)
+            _clear_tops([_plant()], 2 * self._size)
 
     def give_back(self, *, wait: bool = True) -> None:
         """Call this once what was loaded has been freed, from any thread.
@@ -90,8 +97,27 @@ class Footprint:
             # However little seems to be left: loads take turns in several arenas, so what stayed
             # in this one would be part of the next load's floor, and the remainders would add up.
             _freed, _floor = 0, math.inf
-            _clear_top(self._seeds, int(max(_resident() - floor, 0)) + 2 * freed)
+            _clear_tops([self._seeds], int(max(_resident() - floor, 0)) + 2 * freed)
         _free(self._seeds)
+
+
+def note_work() -> None:
+    """Say that this thread allocates memory which `give_back_after_work` should return."""
+    if get_ident() not in _workers:
+        _workers[get_ident()] = _plant()
+
+
+def give_back_after_work() -> None:
+    """Call this from any thread, once that memory has been freed."""
+    global _resident_at_rest
+    before, resident = _resident_at_rest, _resident()
+    arenas = [_workers.pop(thread, []) for thread in _workers.copy()]
+    if before is None or abs(resident - before) >= _WORTHWHILE:
+        _clear_tops(arenas, _TOP)
+        is_steady = before is None and abs(_resident() - resident) < _WORTHWHILE
+        _resident_at_rest = resident if is_steady else None
+    for seeds in arenas:
+        _free(seeds)
 
 
 def _plant() -> list[int]:
@@ -103,21 +129,23 @@ def _free(blocks: list[int]) -> None:
         _libc.free(blocks.pop())
 
 
-def _clear_top(seeds: list[int], reach: int) -> None:
-    """Drop the pages at the top of the seeds' arena. `reach` guesses at the free bytes there."""
+def _clear_tops(arenas: list[list[int]], reach: int) -> None:
+    """Drop the pages at the top of each list of seeds' arena. `reach` guesses at the free bytes."""
     if _libc is None:
         return
-    blocks = []
-    for share in _SHARES[: len(seeds)]:
-        size = max(min(reach, _TOP) // share, mmap.PAGESIZE)  # a realloc to 0 bytes would free
-        seed = seeds.pop()  # before it becomes invalid: an interrupt may leak, but not free twice
-        block = _libc.realloc(seed, size)
-        blocks.append(block or seed)
-        if block:
-            start, end = block + -block % mmap.PAGESIZE, block + size
-            _libc.madvise(start, end - end % mmap.PAGESIZE - start, mmap.MADV_DONTNEED)
-    # Freeing a large block that was mapped on its own would raise glibc's thresholds.
-    stubs = [_libc.realloc(block, _SEED) for block in blocks]
+    stubs = []
+    for seeds in arenas:
+        blocks = []
+        for share in _SHARES[: len(seeds)]:
+            size = max(min(reach, _TOP) // share, mmap.PAGESIZE)  # a realloc to 0 bytes would free
+            seed = seeds.pop()  # before it is invalid: an interrupt may leak, but not free twice
+            block = _libc.realloc(seed, size)
+            blocks.append(block or seed)
+            if block:
+                start, end = block + -block % mmap.PAGESIZE, block + size
+                _libc.madvise(start, end - end % mmap.PAGESIZE - start, mmap.MADV_DONTNEED)
+        # Freeing a large block that was mapped on its own would raise glibc's thresholds.
+        stubs += [_libc.realloc(block, _SEED) for block in blocks]
     _libc.malloc_trim(0)
     _free(stubs)
 

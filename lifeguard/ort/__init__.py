@@ -2,8 +2,8 @@
 
 _dropin     InferenceSession and install(), over the stock Python package
 _runtime    Runtime, over the C API
-_backend    what those two share: the run and close methods, and how a run stops
-_model      what a model's files tell without a load: size, damage and identity
+_backend    what those two share: the one path by which a model is run
+_model      a model's files: their size, damage and identity, and private copies
 """
 
 import os

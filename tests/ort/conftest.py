@@ -1,6 +1,6 @@
 import pytest
 
-from lifeguard.ort import InferenceSession
+from lifeguard.ort import InferenceSession, Runtime
 from tests.ort import models
 from tests.ort.runs import with_threads
 
@@ -15,6 +15,15 @@ def tiny():
 def slow():
     with InferenceSession(models.slow(), with_threads(1), name="slow") as session:
         yield session
+
+
+@pytest.fixture(params=["InferenceSession", "Runtime"])
+def load(request):
+    if request.param == "InferenceSession":
+        yield InferenceSession
+    else:
+        with Runtime() as runtime:
+            yield runtime.session
 
 
 @pytest.fixture

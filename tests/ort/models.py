@@ -54,6 +54,22 @@ def layers(count=1, size=25_000, value=1):
 ZERO = {"x": np.zeros(1, np.float32)}  # for `layers`
 
 
+def wide():
+    """Four bytes of output from as much memory as `widen` asks for."""
+    return build(
+        [
+            helper.make_node("Expand", ["x", "n"], ["t"]),
+            helper.make_node("ReduceMax", ["t"], ["y"]),
+        ],
+        [tensor("x", [1]), tensor("n", [1], TensorProto.INT64)],
+        [tensor("y", [1])],
+    )
+
+
+def widen(megabytes):
+    return {**ZERO, "n": np.array([megabytes << 18], np.int64)}
+
+
 def save_external(model, path, **options):
     """Write a model, with its weights in "weights.bin" beside it."""
     path.with_name("weights.bin").unlink(missing_ok=True)  # onnx would append

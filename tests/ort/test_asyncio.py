@@ -4,12 +4,12 @@ import threading
 import weakref
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnxruntime.capi import _pybind_state as native
 
 import lifeguard
 from lifeguard.ort import InferenceSession
+from lifeguard.ort._dropin.run_options import OwnOptions
 from tests.ort import models
 from tests.ort.models import FEED, FOREVER, X, steps
 from tests.ort.runs import native_runs, until_running, with_threads
@@ -58,21 +58,16 @@ def test_cancelling_the_task_stops_the_run(slow):
     until(lambda: slow.handle.leases == 0)
 
 
-def test_a_cancelled_task_keeps_the_lease_and_inputs_until_the_native_call_returns(slow):
-    options = onnxruntime.RunOptions()  # so that only the test can end the run
-    count = FOREVER["steps"].copy()
-    alive = weakref.ref(count)
+def test_a_cancelled_task_keeps_the_lease_until_the_native_call_returns(slow):
+    options = OwnOptions()  # as if made before the import, so that only the test can end the run
 
-    async def main(feed):
-        task = await started(slow.arun(None, feed, options))
+    async def main():
+        task = await started(slow.arun(None, FOREVER, options))
         task.cancel()
         await asyncio.wait([task])
-        feed.clear()
 
-    asyncio.run(main({"steps": count}))
-    del count
+    asyncio.run(main())
     assert (native_runs(), slow.handle.leases) == (1, 1)
-    assert alive() is not None
     options.terminate = True  # the run ends after its loop has closed
     until(lambda: slow.handle.leases == 0)
 

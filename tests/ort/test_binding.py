@@ -40,6 +40,17 @@ def test_a_binding_works_until_its_session_closes(tiny, make):
         make(tiny)
 
 
+@pytest.mark.parametrize("load", [InferenceSession, onnxruntime.InferenceSession])
+def test_a_later_run_writes_to_the_values_that_a_binding_gave_out(load):
+    session = load(models.tiny())
+    binding = bind(session.io_binding())
+    session.run_with_iobinding(binding)
+    [first], [second] = binding.get_outputs(), binding.get_outputs()
+    binding.bind_cpu_input("x", 3 * X)
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal([first.numpy(), second.numpy()], [6 * X, 6 * X])
+
+
 def test_a_stock_sessions_binding_is_untouched():
     session = onnxruntime.InferenceSession(models.tiny())
     binding = bind(session.io_binding())

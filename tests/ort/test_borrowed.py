@@ -132,6 +132,25 @@ def test_the_other_ways_in(run):
     assert lines == ["right"] * 5
 
 
+def test_arrays_from_a_value_keep_the_array_that_it_borrows(run):
+    body = """
+        report(value(3).numpy(), 3)
+        report(np.from_dlpack(value(3)) if hasattr(OrtValue, "__dlpack__") else full(3), 3)
+        report(OrtValue.numpy.__wrapped__(value(3)), 3)  # the control
+    """
+    assert run("guarded", body) == ["right", "right", "garbage"]
+
+
+def test_a_sequence_that_is_also_an_input_outlives_it(run):
+    body = """
+        sequence = helper.make_tensor_sequence_value_info("s", 1, None)
+        length = helper.make_node("SequenceLength", ["s"], ["n"])
+        model = models.build([length], [sequence], [sequence, models.tensor("n", [], 7)])
+        report(load(model).run(["s"], {"s": [full(3)]})[0][0], 3)
+    """
+    assert run("guarded", body) == ["right"]
+
+
 def ones():
     array = np.ones(4, "f")
     return onnxruntime.OrtValue.ortvalue_from_numpy(array), weakref.ref(array)

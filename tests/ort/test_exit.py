@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime
 import lifeguard
 from lifeguard.ort import InferenceSession
+from lifeguard.ort._dropin.run_options import OwnOptions as UncopiedOptions
 from tests.ort.runs import linger_at_exit, until_running, with_threads
 
 forever = {"steps": np.array(2**62)}
@@ -48,16 +49,16 @@ IN_FLIGHT = {
         daemon(repeat, load)
         time.sleep(0.05)
     """,
-    "a caller's options after an earlier close": """
+    "options that cannot be copied, after an earlier close": """
         session = load()
-        daemon(session.run, None, forever, onnxruntime.RunOptions())
+        daemon(session.run, None, forever, UncopiedOptions())
         until_running()
         session.close(wait=False)
     """,
     "a loop that has closed": """
         async def main():
             global task
-            task = asyncio.ensure_future(load().arun(None, forever, onnxruntime.RunOptions()))
+            task = asyncio.ensure_future(load().arun(None, forever, UncopiedOptions()))
             await asyncio.to_thread(until_running)
         asyncio.run(main())
     """,
@@ -86,6 +87,33 @@ def test_control_a_stock_session_crashes_at_exit(slow_path):
     assert children.run(script(body), slow_path).returncode < 0
     guarded = body.replace("onnxruntime.InferenceSession", "")
     assert children.run_clean(script(guarded), slow_path) == []
+
+
+@pytest.mark.parametrize("load", ["InferenceSession", "Runtime().session"])
+@pytest.mark.parametrize("before", ["pass", "lifeguard.shutdown(timeout=0)"])
+def test_the_exit_waits_for_a_load_that_outlasts_its_timeout(slow_path, load, before):
+    body = f"""
+        import contextlib, warnings
+        from lifeguard.ort import Runtime
+        from lifeguard._loading.heap import Footprint
+        from tests.waiting import until
+
+        def last_step(*_):
+            began.set()
+            until(lambda: not threading.main_thread().is_alive())
+            time.sleep(0.5)  # well past the exit's timeout
+            print("ended", flush=True)
+
+        warnings.simplefilter("ignore", ResourceWarning)
+        began, Footprint.settle = threading.Event(), last_step
+        lifeguard.set_exit_timeout(0)
+        with contextlib.suppress(lifeguard.CallCancelledError), lifeguard.deadline(None) as request:
+            daemon(lambda: (began.wait(), request.cancel()))
+            {load}(sys.argv[1])
+        {before}
+    """
+    result = children.run(script(body), slow_path)
+    assert (result.returncode, result.stdout) == (0, "ended\n"), result.stderr
 
 
 def test_sigterm_stops_an_interruptible_run(slow_path):

@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime
 import lifeguard
 from lifeguard.ort import InferenceSession
+from tests.waiting import until
 from tests.ort.runs import native_session, threads, until_running, with_threads
 
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
@@ -59,7 +60,9 @@ def test_a_child_reloads_while_the_parent_is_in_mid_run(run):
             os.chdir("/")
             assert not session.closed and session.get_inputs()[0].name == "steps"
             assert len(threads()) == 1  # nothing has been loaded yet
-            assert session.run(None, three) == [3] and len(threads()) == 4
+            assert session.get_providers() and session._sess
+            until(lambda: len(threads()) == 4)
+            assert session.run(None, three) == [3]
             assert share._sess is session._sess is not inherited()
             assert refusal(binding.bind_output, "y") == "ForkedError"
             assert refusal(session.submit(None, forever, timeout=0.01).result) == "DeadlineError"

@@ -2,11 +2,15 @@
 
 import asyncio
 import copy
+import sys
 import threading
 import weakref
+from contextlib import nullcontext
 
+import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 from onnxruntime.capi import _pybind_state as native
 
 import lifeguard
@@ -246,18 +250,9 @@ def test_a_load_works_when_no_thread_can_start(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr("lifeguard._loading.load.ThreadPool", refuse)
+    monkeypatch.setattr("lifeguard._loading.load.start_dedicated", refuse)
     with InferenceSession(models.tiny()) as session:
         assert (session.run(None, FEED)[0] == 2 * X).all()
-
-
-@pytest.fixture(params=["InferenceSession", "Runtime"])
-def load(request):
-    if request.param == "InferenceSession":
-        yield InferenceSession
-    else:
-        with Runtime() as runtime:
-            yield runtime.session
 
 
 @pytest.mark.parametrize(
@@ -299,3 +294,76 @@ def test_damaged_external_data(load, tmp_path, content, cause):
         (tmp_path / "weights.bin").write_bytes(content)
     with pytest.raises(Exception, match=rf"weights\.bin', the external data of .* {cause}"):
         load(path)
+
+
+def test_data_that_the_options_supply_is_not_called_missing(tmp_path):
+    path = models.save_external(models.layers().replace(b"Add", b"Bad"), tmp_path / "model.onnx")
+    (tmp_path / "weights.bin").unlink()
+    options, weights = onnxruntime.SessionOptions(), np.ones(25_000, "f")
+    options.add_external_initializers(["w0"], [onnxruntime.OrtValue.ortvalue_from_numpy(weights)])
+    with pytest.raises(Exception, match=r"^\[ONNXRuntimeError\].*Bad"):
+        InferenceSession(path, options)
+
+
+def test_text_that_is_not_utf8_does_not_fail_the_load(load):
+    model = models.build(
+        [helper.make_node("Abs", ["x"], ["y"])],
+        [models.tensor("x", ["caf?", 4])],
+        [models.tensor("y", None)],
+        doc_string="caf?",
+    )
+    with load(model.replace(b"caf?", b"caf\xe9")) as session:
+        assert (session.run(None, FEED)[0] == X).all()
+        if isinstance(session, InferenceSession):
+            assert session.get_modelmeta().graph_name == "graph"
+            with pytest.raises(UnicodeDecodeError):  # as in stock
+                session.get_modelmeta().description  # noqa: B018
+
+
+@pytest.mark.parametrize(("folder", "is_lost"), [("onnxruntime", True), ("a_plugin", False)])
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_whose_build_was_overwritten(tiny, tmp_path, monkeypatch, folder, is_lost):
+    (info := tmp_path / "onnxruntime_qnn-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: onnxruntime-qnn\nVersion: 1.0\n")
+    (info / "RECORD").write_text(f"{folder}/__init__.py,,\n")
+    (tmp_path / folder).mkdir()
+    (tmp_path / folder / "__init__.py").touch()
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    wanted = [("QNNExecutionProvider", {}), *CPU]
+    for ask in (
+        lambda: InferenceSession(models.tiny(), None, wanted),
+        lambda: tiny.set_providers(wanted),
+    ):
+        with pytest.raises(RuntimeError, match="pip uninstall") if is_lost else nullcontext():
+            ask()
+
+
+DENORMALS = """
+    import sys
+    import numpy as np
+    from lifeguard.ort import InferenceSession, Runtime
+    import onnxruntime
+    from concurrent.futures import ThreadPoolExecutor
+    from tests.ort import models
+
+    other = ThreadPoolExecutor(1)
+    other.submit(int).result()  # it starts before the mode is set, and so does not inherit it
+    model, feed = models.tiny(1e-10), {"x": np.full((1, 4), 1e-30, "f")}
+    options, key = onnxruntime.SessionOptions(), "session.set_denormal_as_zero"
+    options.add_session_config_entry(key, sys.argv[2])
+    with Runtime(threads=1) as runtime:
+        if sys.argv[1] == "Runtime":
+            session = runtime.session(model, config={key: sys.argv[2]})
+        else:
+            session = InferenceSession(model, options)
+        for [y] in session.run(None, feed), session.submit(None, feed, executor=other).result():
+            print(y.view("u4").any())
+    least = 5e-324
+    print(least + least > 0, other.submit(lambda: least + least > 0).result())
+"""
+
+
+@pytest.mark.parametrize("kind", ["InferenceSession", "Runtime"])
+def test_denormals_as_zero_reach_the_caller_and_every_run(kind):
+    assert children.run_clean(DENORMALS, kind, "0") == ["True", "True", "True True"]
+    assert children.run_clean(DENORMALS, kind, "1") == ["False", "False", "False True"]

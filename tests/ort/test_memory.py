@@ -1,4 +1,4 @@
-"""After a close, at most 10 MB of a model stays resident."""
+"""After a close, or once the runs have stopped, at most 10 MB more stays resident."""
 
 import platform
 import textwrap
@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from lifeguard.ort import InferenceSession, Runtime
 from tests.ort import models, runs
-from tests.waiting import in_thread
+from tests.waiting import in_thread, until
 
 folder = Path(sys.argv[1])
 runtime = Runtime(threads=1)
@@ -44,6 +44,7 @@ def kept(tmp_path_factory):
     (folder / "one weight").write_bytes(models.layers(1, 6_000_000))
     (folder / "small").write_bytes(models.layers(5))
     models.save_external(large, folder / "external")
+    (folder / "wide").write_bytes(models.wide())
 
     def kept(kind, body):
         code = SETUP + textwrap.dedent(body) + "runtime.close()"
@@ -138,6 +139,45 @@ def test_memory_comes_back(kept, kind):
     """
     levels = kept(kind, body)
     assert len(levels) == 6 and max(levels) <= 10, levels
+
+
+@pytest.mark.parametrize("kind", ["InferenceSession", "Runtime"])
+def test_a_session_at_rest_keeps_nothing_of_past_runs(kept, kind):
+    body = """
+        session = load(folder / "wide").share()
+        if not hasattr(InferenceSession, "create_ortvalue_from_shape_and_type"):
+            session.run(None, models.widen(1))  # an older onnxruntime keeps its first tensor
+        for megabytes in 20, 100:  # under and over the size up to which glibc keeps what is freed
+            feed = models.widen(megabytes)
+            pins += [run.result() for run in [session.submit(None, feed) for _ in range(3)]]
+            report()
+            until(lambda: runs.resident_bytes() - start < 10 << 20)
+    """
+    assert min(kept(kind, body)) >= 20
+
+
+def test_an_output_keeps_only_its_own_bytes(kept):
+    body = """
+        import onnxruntime
+
+        def outputs(session):
+            feed, binding = models.widen(100), session.io_binding()
+            values = {key: onnxruntime.OrtValue.ortvalue_from_numpy(feed[key]) for key in feed}
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            binding.bind_output("y")
+            session.run_with_iobinding(binding)
+            ways = session.run(None, feed), session.run_with_ort_values(None, values)
+            return [*ways, binding.copy_outputs_to_cpu(), binding.get_outputs()]
+
+        with load(folder / "wide") as session:
+            pins.append(outputs(session))
+        report()
+        pins.append(onnxruntime.InferenceSession(folder / "wide").run(None, models.widen(100)))
+        report()
+    """
+    guarded, stock = kept("InferenceSession", body)
+    assert guarded <= 10 and stock >= 90
 
 
 @pytest.mark.slow

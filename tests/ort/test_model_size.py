@@ -42,10 +42,23 @@ def test_only_the_models_own_part_of_a_shared_file_counts(tmp_path):
     assert model_size(path) == before
 
 
+def test_data_that_the_options_will_supply_counts_though_it_has_no_file(tmp_path):
+    path = models.save_external(models.layers(), tmp_path / "model.onnx")
+    before = model_size(path)
+    (tmp_path / "weights.bin").unlink()
+    assert model_size(path) == before
+
+
+def test_the_empty_file_of_an_empty_tensor_is_no_damage(tmp_path):
+    path = models.save_external(models.layers(size=0), tmp_path / "model.onnx", size_threshold=0)
+    assert (tmp_path / "weights.bin").stat().st_size == 0
+    assert model_size(path) == int(1.5 * path.stat().st_size) + (1 << 20)
+
+
 def test_bad_input(tmp_path):
     path = models.save_external(models.layers(), tmp_path / "model.onnx")
-    (tmp_path / "weights.bin").unlink()
-    with pytest.raises(FileNotFoundError, match=r"weights\.bin"):
+    (tmp_path / "weights.bin").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"weights\.bin.* is empty"):
         model_size(path)
     with pytest.raises(FileNotFoundError, match=r"gone\.onnx"):
         model_size(tmp_path / "gone.onnx")

@@ -98,6 +98,25 @@ def test_options_from_before_the_import_work_but_do_not_pickle(tiny_path):
     assert "made before lifeguard.ort was imported" in message
 
 
+def test_every_protocol_carries_the_enums_in_the_options(tiny_path):
+    lines = children.run_clean(
+        """
+        import pickle, sys
+        from lifeguard.ort import InferenceSession
+        import onnxruntime
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        session = InferenceSession(sys.argv[1], options)
+        for protocol in range(6):
+            loaded = pickle.loads(pickle.dumps(session, protocol)).get_session_options()
+            print(loaded.graph_optimization_level.name, loaded.execution_mode.name)
+        """,
+        tiny_path,
+    )
+    assert lines == ["ORT_ENABLE_BASIC ORT_PARALLEL"] * 6
+
+
 def test_a_closed_session_does_not_pickle(tiny):
     tiny.close()
     with pytest.raises(lifeguard.ClosedError, match="tiny"):

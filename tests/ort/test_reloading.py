@@ -9,8 +9,11 @@ import textwrap
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import helper
 
 from lifeguard.ort import InferenceSession
+from lifeguard.ort._dropin.options import Options
+from lifeguard.ort._dropin.recipe import Recipe
 from lifeguard.ort._model import identity
 from tests import children
 from tests.ort import models
@@ -62,14 +65,14 @@ def write(path, number, external=False):
 def test_a_rewritten_file_is_refused_though_its_size_and_time_are_kept(tmp_path, reloaded, changed):
     external = changed == "weights.bin"
     with InferenceSession(write(tmp_path / "model.onnx", 1, external)) as session:
-        write(tmp_path / "next" / "model.onnx", 5, external)
         status = os.stat(tmp_path / changed)
         with open(tmp_path / changed, "r+b") as file:
-            file.write((tmp_path / "next" / changed).read_bytes())
+            file.seek(status.st_size // 2)
+            file.write(b"four")
         os.utime(tmp_path / changed, ns=(status.st_atime_ns, status.st_mtime_ns))
         with pytest.raises(RuntimeError, match=f"{changed}' has changed"):
             reloaded(session)
-        assert external or value(session) == 1
+        assert value(session) == 1
 
 
 @pytest.mark.usefixtures("size")
@@ -86,6 +89,37 @@ def test_a_pickle_accepts_a_copy_of_the_file_and_nothing_else(tmp_path):
     os.utime(path, (0, 0))
     with pickle.loads(data) as twin, pytest.raises(RuntimeError, match="has changed"):
         value(twin)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="there a hash is never remembered")
+def test_a_remembered_hash_serves_only_until_the_file_is_touched(tmp_path, monkeypatch):
+    path = str(write(tmp_path / "model.onnx", 1))
+    monkeypatch.setattr(identity, "_TICK", -1)
+    first, hits = identity.Fingerprint.take(path), identity._hashes.cache_info().hits
+    assert first.matches(path) and identity._hashes.cache_info().hits == hits + 1
+    before = os.stat(path)
+    while os.stat(path).st_ctime_ns == before.st_ctime_ns:
+        write(tmp_path / "model.onnx", 5)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not first.matches(path)
+
+
+def test_the_files_of_a_compiled_model_and_of_custom_operators_are_noted(tmp_path):
+    node = helper.make_node("EPContext", [], ["y"], embed_mode=0, ep_cache_context="graph.bin")
+    (tmp_path / "model.onnx").write_bytes(models.build([node], [], []))
+    paths = [str(tmp_path / name) for name in ("model.onnx", "graph.bin", "operators.so")]
+    (tmp_path / "graph.bin").write_bytes(b"compiled")
+    (tmp_path / "operators.so").write_bytes(b"code")
+    options = Options({}, [("register_custom_ops_library", (paths[2],), {})])
+    assert list(Recipe(paths[0], options, None, None, {}).identified().files) == paths
+
+
+def test_only_the_first_load_saves_the_optimized_model(tmp_path, reloaded):
+    options, saved = onnxruntime.SessionOptions(), tmp_path / "optimized.onnx"
+    options.optimized_model_filepath, options.log_severity_level = str(saved), 3
+    with InferenceSession(models.layers(), options) as session:
+        saved.unlink()
+        assert reloaded(session) == 1 and not saved.exists()
 
 
 def test_the_working_directory_does_not_matter(tmp_path, reloaded, monkeypatch):
@@ -181,6 +215,21 @@ def test_addresses_stay_in_their_process(key):
     harmless = {key: 0, "gpu_mem_limit": 2**40, "has_user_compute_stream": 1}
     with InferenceSession(models.layers(), providers=[(GPU, harmless)]) as session:
         pickled(session).close()
+
+
+def test_a_forked_child_refuses_parallel_runs_on_the_global_pool(slow_path):
+    body = """
+        onnxruntime.set_global_thread_pool_sizes(2, 2)
+        options = with_threads(0)
+        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        options.use_per_session_threads, options.inter_op_num_threads = False, 1
+        session = InferenceSession(path, options)
+        in_child(lambda: (print(refusal(session.run, None, three), flush=True), os._exit(0)))
+    """
+    if not hasattr(onnxruntime, "set_global_thread_pool_sizes"):
+        pytest.skip("this onnxruntime has no global pool")
+    result = children.run(SETUP + textwrap.dedent(body), slow_path)
+    assert result.stdout.splitlines() == ["ForkedError", "status 0"], result.stderr
 
 
 def test_in_a_forked_child(slow_path):

@@ -48,14 +48,13 @@ def test_sessions_share_a_pool_that_goes_with_the_runtime(model):
     before = threads()
     for size in (4, 3):
         with Runtime(threads=size) as runtime:
-            sessions = [load(runtime)]
-            one = threads() - before
-            sessions += [load(runtime) for _ in range(49)]
+            sessions = [load(runtime) for _ in range(50)]
+            until(lambda: threads() - before == size - 1)  # each load had a thread of its own
+            print(threads() - before)
             assert all(session.run(None, steps(2)) == [2] for session in sessions)
-            print(one, threads() - before)
         until(lambda: threads() == before)
     """
-    assert children.run_clean(PRELUDE + code, model) == ["3 3", "2 2"]
+    assert children.run_clean(PRELUDE + code, model) == ["3", "2"]
 
 
 def test_unload_leaves_no_thread_and_no_mapping(model):
@@ -78,7 +77,8 @@ def test_unload_leaves_no_thread_and_no_mapping(model):
     with Runtime(threads=4, unload=True) as runtime:
         session = load(runtime)
         session.run(None, steps(5))
-    print(threads() - before, mapped())
+    print(sum(thread.name.startswith("ort-") for thread in threading.enumerate()), mapped())
+    until(lambda: threads() == before)  # lifeguard's timer ends by itself
     """
     lines = children.run_clean(PRELUDE + code, model)
     assert lines == ["False False 5.0 CallCancelledError"] * 3 + ["0 False"]
@@ -164,3 +164,20 @@ def test_a_library_that_is_too_old_is_refused(tmp_path):
         Runtime(path, unload=True)
     with open("/proc/self/maps") as maps:
         assert path.name not in maps.read()
+
+
+def test_an_env_that_another_package_made_is_named(model):
+    code = """
+    import ctypes
+    from lifeguard.ort._runtime.library import bundled_library
+
+    pointer = ctypes.c_void_p
+    get_base = ctypes.CDLL(bundled_library()).OrtGetApiBase
+    get_base.restype = ctypes.POINTER(pointer)
+    table = ctypes.CFUNCTYPE(ctypes.POINTER(pointer), ctypes.c_uint32)(get_base()[0])(17)
+    create_env = ctypes.CFUNCTYPE(pointer, ctypes.c_int, ctypes.c_char_p, pointer)(table[3])
+    create_env(4, b"other", ctypes.byref(pointer()))
+    with Runtime() as runtime:
+        load(runtime)
+    """
+    assert "RuntimeError: another package has" in children.run(PRELUDE + code, model).stderr

@@ -1,5 +1,6 @@
 """One IOBinding, and more than one thread."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,9 +8,8 @@ import pytest
 
 import lifeguard
 from tests import children
-from tests.ort.models import FOREVER, X, steps
-from tests.ort.runs import until_running
-from tests.waiting import LIMIT, in_thread, until
+from tests.ort.models import X
+from tests.waiting import LIMIT
 
 UNCOMPUTED = """
     import sys
@@ -45,10 +45,8 @@ def test_reading_an_output_that_was_never_computed():
 def test_a_request_may_be_handed_from_thread_to_thread(tiny, other):
     binding = tiny.io_binding()
     bind(binding)
-    other(binding.bind_cpu_input, "x", 3 * X)
-    tiny.run_with_iobinding(binding)
     other(tiny.run_with_iobinding, binding)
-    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], 6 * X)
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], 2 * X)
 
 
 def test_outputs_that_another_thread_has_reset_are_refused(tiny, other):
@@ -61,26 +59,36 @@ def test_outputs_that_another_thread_has_reset_are_refused(tiny, other):
             read()
 
 
-def test_after_an_overlap_a_thread_never_gets_anothers_result(slow, other):
-    binding = slow.io_binding()
-    other(bind, binding, FOREVER["steps"].reshape(1), "steps")
-    endless = in_thread(slow.run_with_iobinding, binding)
-    until_running()
-    waiting = in_thread(binding.bind_cpu_input, "steps", np.array([1]))
-    with pytest.raises(TimeoutError):
-        waiting.result(0.2)
-    slow.cancel()
-    assert type(endless.exception(LIMIT)) is lifeguard.CallCancelledError
-    until(waiting.done)
+def test_a_thread_never_gets_anothers_result(tiny, other):
+    binding = tiny.io_binding()
+    bind(binding)
+    other(binding.bind_cpu_input, "x", 3 * X)
+    with pytest.raises(lifeguard.BusyError):
+        tiny.run_with_iobinding(binding)
+    other(tiny.run_with_iobinding, binding)
+    [theirs] = other(binding.get_outputs)
+    binding.bind_cpu_input("x", X)
+    tiny.run_with_iobinding(binding)
+    with pytest.raises(lifeguard.BusyError):
+        other(binding.copy_outputs_to_cpu)
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], 2 * X)
+    np.testing.assert_array_equal(theirs.numpy(), 6 * X)
 
-    bind(binding, steps([2])["steps"], "steps")
-    other(bind, binding, steps([5])["steps"], "steps")
-    with pytest.raises(lifeguard.BusyError):
-        slow.run_with_iobinding(binding)
-    other(slow.run_with_iobinding, binding)
-    with pytest.raises(lifeguard.BusyError):
-        binding.copy_outputs_to_cpu()
-    assert other(binding.copy_outputs_to_cpu) == [5]
+
+def test_a_task_never_gets_anothers_result(tiny):
+    binding = tiny.io_binding()
+
+    async def request(x):
+        bind(binding, x)
+        await asyncio.to_thread(tiny.run_with_iobinding, binding)
+        return binding.copy_outputs_to_cpu()[0]
+
+    async def main():
+        return await asyncio.gather(request(X), request(3 * X), return_exceptions=True)
+
+    first, second = asyncio.run(main())
+    assert type(first) is lifeguard.BusyError
+    np.testing.assert_array_equal(second, 6 * X)
 
 
 @pytest.mark.slow

@@ -3,17 +3,16 @@
 import contextlib
 import math
 import threading
-import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 
-import numpy as np
 import onnxruntime
 import pytest
 from onnxruntime.capi._pybind_state import Fail
 
 from lifeguard import ACCELERATED, BusyError, CallCancelledError, ClosedError, DeadlineError
+from lifeguard.ort._dropin.run_options import OwnOptions
 from tests import children
-from tests.ort.models import FEED, FOREVER, X, steps
+from tests.ort.models import FEED, FOREVER, steps
 from tests.ort.runs import until_running
 from tests.waiting import LIMIT, in_thread, until
 
@@ -109,7 +108,6 @@ def test_deadlines_racing_with_the_ends_of_runs_never_stop_another_run(slow):
         ({"timeout": -1}, ValueError),
         ({"timeout": math.nan}, ValueError),
         ({"timeout": "1"}, TypeError),
-        ({"timeout": 1, "run_options": onnxruntime.RunOptions()}, ValueError),
     ],
 )
 def test_bad_timeouts(tiny, keywords, error):
@@ -120,14 +118,40 @@ def test_bad_timeouts(tiny, keywords, error):
 
 
 def test_other_bad_arguments(tiny):
-    with pytest.raises(ValueError, match="interruptible"):
-        tiny.run(None, FEED, onnxruntime.RunOptions(), interruptible=True)
     with pytest.raises(TypeError, match="executor"):
         tiny.submit(None, FEED, executor=4)
 
 
-def test_a_callers_run_options_are_drained_and_never_set(slow):
+def test_stopping_a_run_leaves_the_others_that_share_its_options(slow):
     options = onnxruntime.RunOptions()
+    bystander = slow.submit(None, FOREVER, options)
+    until_running()
+    with pytest.raises(DeadlineError):
+        slow.run(None, FOREVER, options, timeout=0.02)
+    assert not bystander.done() and not options.terminate
+    slow.close(timeout=LIMIT)
+    assert type(bystander.exception(LIMIT)) is CallCancelledError
+
+
+def test_a_callers_own_flag_and_entries_reach_the_run(slow):
+    options = onnxruntime.RunOptions()
+    run = slow.submit(None, FOREVER, options)
+    until_running()
+    options.terminate = True
+    assert type(run.exception(LIMIT)) is Fail
+    with pytest.raises(Fail, match="terminate"):
+        slow.run(None, steps(1), options)
+    options.terminate = False
+    assert slow.run(None, steps(1), options) == [1]
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "nowhere:0")
+    with pytest.raises(Exception, match="nowhere"):
+        slow.run(None, steps(1), options)
+
+
+def test_run_options_that_cannot_be_copied_are_drained_and_never_set(slow):
+    options = OwnOptions()  # as if made before the import
+    with pytest.raises(ValueError, match="Import it first"):
+        slow.run(None, steps(1), options, timeout=1)
     run = in_thread(slow.run, None, FOREVER, options)
     until_running()
     slow.cancel()
@@ -187,15 +211,6 @@ def test_close_without_cancel_finishes_the_queue(slow):
         runs.append(slow.submit(None, feed))
     slow.close(cancel=False)
     assert [run.result(LIMIT) for run in runs] == [[count] for count in range(50)]
-
-
-def test_a_finished_future_lets_go_of_its_inputs(tiny):
-    x = X.copy()
-    alive = weakref.ref(x)
-    run = tiny.submit(None, {"x": x}, timeout=3600)
-    del x
-    np.testing.assert_array_equal(run.result(LIMIT)[0], 2 * X)
-    until(lambda: alive() is None)
 
 
 def test_ctrl_c_stops_an_interruptible_run():

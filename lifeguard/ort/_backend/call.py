@@ -3,11 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from lifeguard._loading import floats, rest
 from lifeguard._loading.errors import stop_error
 
 Names: TypeAlias = Sequence[str] | None
 Feed: TypeAlias = Mapping[str, Any]
 Outputs: TypeAlias = list[Any]
+
+DENORMAL_AS_ZERO = "session.set_denormal_as_zero"
+
+# ONNX Runtime shrinks its arena only at the end of a run that has this entry. It does so even if
+# the run was terminated before its first node, and such a run needs no inputs. It never frees the
+# arena's first region, which is as large as the first request. So a load makes a small request.
+SHRINK_ARENA = "memory.enable_memory_arena_shrinkage", "cpu:0"
+LOG_FATAL_ONLY = 4
 
 
 class Call:
@@ -16,13 +25,11 @@ class Call:
     A call is made before its lease is taken, so making one must not touch the resource.
     """
 
-    __slots__ = ("input_feed", "output_names", "run_options", "stopped")
+    stopped = False
+    can_stop = True
 
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
-        self.output_names = output_names
-        self.input_feed = input_feed
-        self.run_options = run_options  # the caller's own, which `interrupt` must leave alone
-        self.stopped = False
+        self.output_names, self.input_feed, self.run_options = output_names, input_feed, run_options
 
     def execute(self, engine: Any) -> Any:
         """Run the model. `engine` is the handle's value, and this thread holds a lease on it."""
@@ -44,26 +51,26 @@ class Call:
 
     def perform(self, engine: Any) -> Any:
         """Execute, unless stopped. A run that ends before it is stopped keeps its result."""
+        if self.stopped:
+            raise stop_error(f"the run of {engine.name!r}")
         try:
-            if not self.stopped:
-                return self.execute(engine)
+            if engine.flushes_denormals:
+                return floats.call_flushing(self.execute, engine)
+            return self.execute(engine)
         except Exception as error:
-            if self.stopped and self.run_options is None:
+            if self.stopped and self.can_stop:
                 raise stop_error(f"the run of {engine.name!r}") from error
             raise
-        raise stop_error(f"the run of {engine.name!r}")
+        finally:
+            rest.note_run(engine)
 
-    def stopping(self, timeout: float | None) -> dict[str, Any]:
+    def stopping(self, timeout: float | None, interruptible: bool = False) -> dict[str, Any]:
         """The keywords with which `lifeguard.call` and its kin stop this run."""
-        if self.run_options is None:
+        if self.can_stop:
             return {"timeout": timeout, "cancel": self.cancel}
-        if timeout is not None:
-            raise unstoppable("timeout")
+        if timeout is not None or interruptible:
+            raise ValueError(
+                "timeout= and interruptible= cannot stop a run whose RunOptions were made before "
+                "lifeguard.ort was imported, as those cannot be copied. Import it first."
+            )
         return {}
-
-
-def unstoppable(argument: str) -> ValueError:
-    return ValueError(
-        f"{argument}= cannot be combined with run_options: setting their terminate flag would "
-        "stop every run that shares them"
-    )

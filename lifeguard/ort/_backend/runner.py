@@ -3,30 +3,100 @@
 A backend supplies three classes:
 
 - a `Call` (see call.py), which executes and interrupts one run;
-- an `Engine`, the value of the session's handle, with `call_type` set to that class. Make the
-  handle with `destroy_on="off-loop"`;
-- a `Session`, with `_call_type` set to the same class, that stores the handle as `_handle`.
+- an `Engine`, the value of the session's handle. Make the handle with `destroy_on="off-loop"`;
+- a `Session`, that stores a `Reference` to those two as `_reference`.
 
-A backend whose calls may run only on its own threads sets `Engine.executor` and
-`Session._executor`. Every run then goes there, whatever `executor=` says.
+Other packages subclass sessions, with attributes of any name. So the methods here depend on that
+one attribute, and their helpers are functions.
+
+A subclass may override `run`, to prepare its inputs. A queued run and a Slot's lease then call the
+override, and *lend* it their lease. Its call of `super().run` branches from that lease, since the
+handle itself may have been closed meanwhile, by a swap or a close that lets calls finish.
 """
 
+import contextlib
+import weakref
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
+from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
 import lifeguard
-from lifeguard import Closeable, Handle, Lease
+from lifeguard import Closeable, ClosedError, Handle, Lease
 
-from .call import Call, Feed, Names, Outputs, unstoppable
+from .call import Call, Feed, Names, Outputs
+from .values import copied
+
+_lent: ContextVar[tuple["Runner", Lease[Any]] | None] = ContextVar("lifeguard.lent", default=None)
+
+
+class Engine:
+    """The value of a session's handle. It must not keep an open session or handle alive."""
+
+    call_type: ClassVar[type[Call]]
+    executor: Executor | None = None  # if set, every run goes there, whatever `executor=` says
+    flushes_denormals = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name  # for error messages
+        self.references: set[weakref.ref[Reference]] = set()
+        self.overriders: dict[int, Callable[[], Session | None]] = {}  # by id; see `Session.handle`
+
+    def shrink_arena(self) -> None:
+        """Free what past runs left. This thread holds a lease, and other runs may be in flight."""
+        raise NotImplementedError
+
+    def shrink(self) -> None:
+        """Call `shrink_arena` under a lease on any session that is still open."""
+        for each in self.references.copy():
+            if (reference := each()) is not None:
+                with contextlib.suppress(ClosedError, lifeguard.CallCancelledError):
+                    lifeguard.call(
+                        reference.handle, type(self).shrink_arena, executor=self.executor
+                    )
+                    return
+
+    def __leased__(self, lease: Lease[Any]) -> "LeasedSession":
+        return LeasedSession(lease, self, self._leased_overrider() if self.overriders else None)
+
+    def _leased_overrider(self) -> "Session":
+        """A lease does not say which of the shares it is on, but it counts on that one's handle."""
+        alive = [session for each in self.overriders.copy().values() if (session := each())]
+        leased = [session for session in alive if session._reference.handle.leases]
+        if not leased or any(_differ(leased[0], other) for other in leased[1:]):
+            raise TypeError(
+                f"cannot tell whose run() this lease on {self.name!r} should call; run the session "
+                "itself, or what Slot.current() gives"
+            )
+        return leased[0]
+
+    def run(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"the value of the handle of {self.name!r} is private; run the session itself, or what "
+            "a Slot's lease of it gives"
+        )
+
+    arun = submit = run
+
+
+class Reference:
+    """One session's handle on its engine."""
+
+    def __init__(self, handle: Handle[Any], engine: Any) -> None:
+        self.engine = engine  # to read what is known about the model, without a lease
+        self.handle = handle
+        engine.references.add(weakref.ref(self, engine.references.discard))
+
+    def current(self) -> Handle[Any]:
+        return self.handle
+
+    def share(self, owner: Any, name: str | None) -> "Reference":
+        return Reference(self.handle.share(owner=owner, name=name), self.engine)
 
 
 class Runner:
-    _call_type: type[Call]
-    _executor: Executor | None = None
-
-    def _target(self) -> Handle[Any] | Lease[Any]:
-        """What runs are made on."""
-        raise NotImplementedError
+    _reference: Any
 
     def run(
         self,
@@ -42,21 +112,8 @@ class Runner:
         A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
         With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
         """
-        call = self._call_type(output_names, input_feed, run_options)
-        if interruptible and run_options is not None:
-            raise unstoppable("interruptible")
-        target = self._target()
-        if timeout is None and not interruptible and self._executor is None:
-            lease = target.branch if isinstance(target, Lease) else target.lease
-            with lease(on_cancel=call.cancel) as engine:
-                return call.perform(engine)  # type: ignore[no-any-return]
-        outputs: Outputs = lifeguard.call(
-            target,
-            call.perform,
-            interruptible=interruptible,
-            executor=self._executor,
-            **call.stopping(timeout),
-        )
+        call = self._reference.engine.call_type(output_names, input_feed, run_options)
+        outputs: Outputs = perform(self, call, timeout, interruptible)
         return outputs
 
     def submit(
@@ -68,19 +125,14 @@ class Runner:
         timeout: float | None = None,
         executor: Executor | None = None,
     ) -> Future[Outputs]:
-        """Queue a run. Time in the queue counts towards `timeout`.
+        """Queue a run, on a copy of the inputs. Time in the queue counts towards `timeout`.
 
         The future's `cancel()` also stops a run that has begun, though it then returns False.
         """
-        call = self._queued_call(output_names, input_feed, run_options)
-        return lifeguard.submit(
-            self._target(),
-            call.perform,
-            executor=self._choose(executor),
-            **call.stopping(timeout),
-        )
+        queued = _Queued(self, copied(output_names), copied(input_feed), run_options, executor)
+        return queued.submit(timeout)
 
-    async def arun(
+    def arun(
         self,
         output_names: Names,
         input_feed: Feed,
@@ -88,81 +140,171 @@ class Runner:
         *,
         timeout: float | None = None,
         executor: Executor | None = None,
-    ) -> Outputs:
-        """Run the model off the event loop. Cancelling the task stops the run."""
-        call = self._queued_call(output_names, input_feed, run_options)
-        outputs: Outputs = await lifeguard.acall(
-            self._target(),
-            call.perform,
-            executor=self._choose(executor),
-            **call.stopping(timeout),
-        )
-        return outputs
+    ) -> Coroutine[Any, Any, Outputs]:
+        """Run the model off the event loop. Cancelling the task stops the run.
 
-    def _queued_call(self, output_names: Names, input_feed: Feed, run_options: Any) -> Call:
-        # The caller is free to refill these containers for its next run.
-        if isinstance(output_names, list):
-            output_names = output_names.copy()
-        if isinstance(input_feed, dict):
-            input_feed = dict(input_feed)
-        return self._call_type(output_names, input_feed, run_options)
+        The inputs are copied at once, and not when the coroutine starts.
+        """
+        queued = _Queued(self, copied(output_names), copied(input_feed), run_options, executor)
+        return queued.await_(timeout)
 
-    def _choose(self, executor: Executor | None) -> Executor | None:
+
+def target_of(runner: Runner) -> Any:
+    """What its runs are made on: a handle, or a lease."""
+    lent = _lent.get()
+    return runner._reference.current() if lent is None or lent[0] is not runner else lent[1]
+
+
+def perform(
+    runner: Runner, call: Call, timeout: float | None = None, interruptible: bool = False
+) -> Any:
+    """Make a call, and wait for it."""
+    target, executor = target_of(runner), runner._reference.engine.executor
+    if timeout is None and not interruptible and executor is None:
+        take = target.branch if isinstance(target, Lease) else target.lease
+        with take(on_cancel=call.cancel) as engine:
+            return call.perform(engine)
+    stopping = call.stopping(timeout, interruptible)
+    return lifeguard.call(
+        target, call.perform, interruptible=interruptible, executor=executor, **stopping
+    )
+
+
+class _Queued:
+    """A run for another thread."""
+
+    def __init__(
+        self, runner: Runner, names: Names, feed: Feed, options: Any, executor: Executor | None
+    ) -> None:
         if executor is not None and not isinstance(executor, Executor):
             raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}")
-        return executor if self._executor is None else self._executor
+        engine = runner._reference.engine
+        self._runner, self._arguments = runner, (names, feed, options)
+        self._call = engine.call_type(names, feed, options)
+        self._overrider = _overrider(runner)
+        if self._overrider is None:
+            self._executor = engine.executor or executor
+        elif isinstance(runner, Session) and isinstance(target_of(runner), Lease):
+            raise TypeError(
+                f"the run() of {type(runner).__name__} cannot call submit() or arun(), which call "
+                "run() in turn; call super().run()"
+            )
+        else:
+            self._executor = executor
+
+    def submit(self, timeout: float | None) -> Future[Outputs]:
+        with contextlib.ExitStack() as stack:
+            future: Future[Outputs] = self._start(lifeguard.submit, timeout, stack)
+            release = stack.pop_all().close
+            future.add_done_callback(lambda _: release())
+        return future
+
+    async def await_(self, timeout: float | None) -> Outputs:
+        with contextlib.ExitStack() as stack:
+            outputs: Outputs = await self._start(lifeguard.acall, timeout, stack)
+        return outputs
+
+    def _start(
+        self, start: Callable[..., Any], timeout: float | None, stack: contextlib.ExitStack
+    ) -> Any:
+        target, stopping = target_of(self._runner), self._call.stopping(timeout)
+        function = self._call.perform
+        if self._overrider is not None:
+            take = target.branch if isinstance(target, Lease) else target.lease
+            target = take(handoff=True)
+            stack.callback(target.release)
+            function = partial(_run_override, self._overrider, target, *self._arguments)
+        return start(target, function, executor=self._executor, **stopping)
 
 
-class Engine:
-    """The value of a session's handle. It must not refer to the session or the handle."""
+def _overrider(runner: Runner) -> "Session | None":
+    """The session whose own `run` has to be called, if there is one."""
+    if isinstance(runner, LeasedSession):
+        return runner._overrider
+    assert isinstance(runner, Session)
+    return None if getattr(runner.run, "__func__", None) is Runner.run else runner
 
-    call_type: ClassVar[type[Call]]
-    executor: Executor | None = None
-    name: str  # for error messages
 
-    def __leased__(self, lease: Lease[Any]) -> "LeasedSession":
-        return LeasedSession(lease, self)
+def _run_override(
+    session: "Session", lease: Lease[Any], names: Names, feed: Feed, options: Any, engine: Engine
+) -> Outputs:
+    context = copy_context()
+    context.run(_lent.set, (session, lease))
+    arguments = [] if options is None else [options]  # an override need not take them
+    return context.run(session.run, names, feed, *arguments)
 
-    def run(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            f"the value of the handle of {self.name!r} is private; run the session itself, or what "
-            "a Slot's lease of it gives"
-        )
 
-    arun = submit = run
+def _differ(one: "Session", other: "Session") -> bool:
+    ours, theirs = vars(one), vars(other)
+    names = (ours.keys() | theirs.keys()) - {"_reference"}
+    return any(ours.get(name) is not theirs.get(name) for name in names)
+
+
+class _Held:
+    """In place of a `Reference`: a lease that is held already."""
+
+    def __init__(self, lease: Lease[Any], engine: Engine) -> None:
+        self.lease, self.engine = lease, engine
+
+    def current(self) -> Lease[Any]:
+        return self.lease
 
 
 class LeasedSession(Runner):
     """What a Slot's lease gives: the runs of one version, for as long as that lease is held."""
 
-    def __init__(self, lease: Lease[Any], engine: Engine) -> None:
-        self._held = lease
-        self._call_type = engine.call_type
-        self._executor = engine.executor
+    def __init__(self, lease: Lease[Any], engine: Engine, overrider: "Session | None") -> None:
+        self._reference, self._overrider = _Held(lease, engine), overrider
 
-    def _target(self) -> Lease[Any]:
-        return self._held
+    def run(
+        self,
+        output_names: Names,
+        input_feed: Feed,
+        run_options: Any = None,
+        *,
+        timeout: float | None = None,
+        interruptible: bool = False,
+    ) -> Outputs:
+        if self._overrider is None:
+            return Runner.run(
+                self,
+                output_names,
+                input_feed,
+                run_options,
+                timeout=timeout,
+                interruptible=interruptible,
+            )
+        lease = self._reference.lease
+        run = partial(_run_override, self._overrider, lease, output_names, input_feed, run_options)
+        return lifeguard.call(lease, run, timeout=timeout, interruptible=interruptible)
 
 
 class Session(Runner, Closeable):
-    _handle: Handle[Any]
-
     @property
     def handle(self) -> Handle[Any]:
         """The handle that guards the native session."""
-        return self._handle
+        handle: Handle[Any] = self._reference.current()
+        # A Slot reads this before each lease, and afterwards knows only the engine.
+        overriders, key = self._reference.engine.overriders, id(self)
+        if key not in overriders and _overrider(self) is not None:
+            overriders[key] = weakref.ref(self, lambda _: overriders.pop(key, None))
+        return handle
 
-    def _target(self) -> Handle[Any]:
-        return self._handle
+    def __del__(self) -> None:
+        """A version that a Slot has dropped may have calls in a queue, which need its `run`."""
+        reference = vars(self).get("_reference")
+        if reference is not None and id(self) in reference.engine.overriders:  # noqa: SIM102
+            if reference.handle.closed and reference.handle.leases:
+                reference.engine.overriders[id(self)] = lambda: self
 
     def cancel(self) -> None:
         """Stop this session's current and queued runs. The session stays open."""
-        self.handle.cancel()
+        self._reference.current().cancel()
 
     def share(self, *, owner: Any = None, name: str | None = None) -> Self:
         """Return another session over the same loaded model, to be closed on its own."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _handle=self.handle.share(owner=owner, name=name))
+        twin.__dict__.update(vars(self), _reference=self._reference.share(owner, name))
         return twin
 
     def __copy__(self) -> Self:

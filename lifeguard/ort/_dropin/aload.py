@@ -33,4 +33,4 @@ def _arrive(make: Callable[[], Any], arrived: list[Any]) -> None:
 
 def _close_unclaimed(arrived: list[Any]) -> None:
     while arrived:
-        arrived.pop()._target().close(wait=False)  # a subclass may have its own close()
+        arrived.pop()._reference.current().close(wait=False)  # a subclass may have its own close()

@@ -14,16 +14,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from onnxruntime import IOBinding, RunOptions
+from onnxruntime import IOBinding
 from onnxruntime.capi._pybind_state import OrtValueVector
 
 from lifeguard import Handle, Lock
 from lifeguard._loading.errors import empty_frames
 
-from .calls import Engine, StockCall
+from .._backend.values import bare, copied, owned
+from .calls import StockCall
 from .reference import Reference
 from .turns import Turns
-from .values import Borrower, bare, owned
 from .variants import variant
 
 _stock_init = IOBinding.__init__
@@ -34,7 +34,7 @@ _CHANGES = {
     "bind_input": ("inputs", None),
     "bind_ortvalue_input": ("inputs", "ortvalue"),
     "clear_binding_inputs": ("inputs", None),
-    "bind_output": ("outputs", None),
+    "bind_output": ("outputs", "buffer_ptr"),
     "bind_ortvalue_output": ("outputs", "ortvalue"),
     "clear_binding_outputs": ("outputs", None),
 }
@@ -49,11 +49,11 @@ class Bound:
         self.binding = object.__new__(IOBinding)
         self.session = session
         self.turns = Turns(name)
-        self.needs_care = bool(echoed)  # whether runs have to go through `run`
         self._echoed = echoed
-        # The memory behind each name, or None. The order is that of the native binding.
+        # The memory or address behind each name, or None. The order is that of the native binding.
         self._lent: dict[str, dict[str, Any]] = {"inputs": {}, "outputs": {}}
         self._echoing: list[Any] = []  # the inputs of past runs, into which outputs may point
+        self._moved: set[str] = set()  # the outputs that `_share` has taken out of the arena
         _stock_init(self.binding, session)
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,68 +65,66 @@ class Bound:
 
     def note_change(self, side: str, name: str | None, memory: Any) -> None:
         """Note that a name has been bound or, with None, that the side has been cleared."""
-        lent = self._lent[side]
-        for each in lent if name is None else [name]:
-            self.turns.note_binding((side, each))
+        self.turns.note_binding(side, name)
         if name is None:
-            lent.clear()
+            self._lent[side].clear()
         else:
-            lent[name] = memory
+            self._lent[side][name] = memory
         if side == "outputs":
-            self.turns.note_outputs()
-        self.needs_care = self.needs_care or self.turns.shared
+            self._moved = set() if name is None else self._moved - {name}
 
     def run(self, stock: Any, options: Any) -> None:
-        turns = self.turns
-        if turns.overlapped and turns.lost_bindings():
-            raise turns.refusal()
-        inputs = self._lent["inputs"]
-        self._echoing += [inputs.get(name) for name in self._echoed]
-        try:
+        if self.turns.is_shared:
+            self.turns.check_run()
+        if not self._echoed:
             stock.run_with_iobinding(self.binding, options)
-        except Exception as error:
-            if turns.lost_bindings() or turns.lost_outputs():
-                empty_frames(error)
-                raise turns.refusal() from error
-            raise
-        finally:
-            turns.note_outputs()
-        self._echoing = [inputs.get(name) for name in self._echoed]
+            return
+        inputs = [self._lent["inputs"].get(name) for name in self._echoed]
+        self._echoing += inputs
+        stock.run_with_iobinding(self.binding, options)
+        self._echoing = inputs
 
-    def check_outputs(self, binding: Any, *, needed: bool) -> None:
-        """The stock binding crashes as it copies an output that has not been computed."""
-        missing = not all(value.has_value() for value in _items(binding))
-        if (missing or self.turns.overlapped) and self.turns.lost_outputs():
-            raise self.turns.refusal()
-        if missing and needed:
+    def copied_outputs(self, binding: Any) -> Any:
+        self.turns.check_read()
+        if not all(value.has_value() for value in _items(binding)):  # stock would crash
             raise RuntimeError(
                 "an output of this binding has no value: call run_with_iobinding after binding it, "
                 "and read an optional output with get_outputs"
             )
-
-    def copied_outputs(self, binding: Any) -> Any:
-        self.check_outputs(binding, needed=True)
-        return binding.copy_outputs_to_cpu()
+        return copied(binding.copy_outputs_to_cpu())
 
     def output_vector(self, binding: Any) -> Any:
         """Share the output tensors. The stock vector is a view that keeps the session alive."""
-        self.check_outputs(binding, needed=False)
+        self.turns.check_read()
         vector = OrtValueVector()
         names = list(self._lent["outputs"])
         for index, value in enumerate(_items(binding)):
-            echoed = self._echoed.intersection(names[index : index + 1])
-            vector.push_back(owned(value) if echoed else value)
+            vector.push_back(self._share(names[index], value) if index < len(names) else value)
         _lenders[vector] = list(self._lent["outputs"].values())
         return vector
 
+    def _share(self, name: str, value: Any) -> Any:
+        """An output to give out. As in stock, the binding's later runs write to it.
+
+        One that ONNX Runtime has allocated would keep the whole arena, so a copy takes its place.
+        Where the next run may be another thread's, the copy is the caller's alone.
+        """
+        if name in self._echoed or (self._lent["outputs"][name] is None and self.turns.is_shared):
+            return owned(value)
+        if self._lent["outputs"][name] is not None or name in self._moved:
+            return value
+        copy = owned(value)
+        if copy is not value:
+            self.binding._iobinding.bind_ortvalue_output(name, copy)
+            self._moved.add(name)
+        return copy
+
     def output_values(self, binding: Any) -> Any:
         vector, outputs = self.output_vector(binding), binding.get_outputs()
-        for output, value in zip(outputs, vector, strict=True):
-            output._ortvalue = value  # which keeps the vector, and so the memory, alive
-        for index, memory in enumerate(_lenders[vector]):
-            if memory is not None:
-                outputs[index] = bare(outputs[index], Borrower)
-                outputs[index]._numpy_obj = getattr(memory, "_numpy_obj", memory)
+        for index, output in enumerate(outputs):
+            output._ortvalue = vector[index]  # which keeps the vector, and so the memory, alive
+        for output, memory in zip(outputs, _lenders[vector], strict=False):
+            output._numpy_obj = getattr(memory, "_numpy_obj", None)
         return outputs
 
     def destroy(self) -> None:
@@ -163,35 +161,19 @@ class GuardedBinding(IOBinding):  # type: ignore[misc]
             return bound.apply(getattr, name)
 
 
-class _NoEntries(RunOptions):  # type: ignore[misc]
-    """The stock run asks its options for a CUDA graph's id, and for want of one they throw.
-
-    A C++ exception takes ten times a small run. Setting the id would change what is captured.
-    """
-
-    get_run_config_entry = staticmethod(dict[str, str]().get)
-
-
 class BindingCall(StockCall):
     retries = False
 
     def __init__(self, binding: Any, run_options: Any) -> None:
         super().__init__(None, {}, run_options)
-        self.own_options = _NoEntries()
         self.binding = binding
 
-    def invoke(self, stock: Any, options: Any) -> None:
+    def invoke(self, stock: Any) -> None:
         if not isinstance(self.binding, GuardedBinding):
-            stock.run_with_iobinding(self.binding, options)
+            stock.run_with_iobinding(self.binding, self.run_options)
             return
         with self.binding._bound.lease() as bound:
-            bound.run(stock, options)
-
-    def unshare(self, outputs: None, engine: Engine) -> None:
-        pass
-
-
-spare_binding_calls: list[BindingCall] = []
+            bound.run(stock, self.run_options)
 
 
 def _guard(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -212,12 +194,9 @@ def _guard_change(method: Callable[..., Any], side: str, lender: str | None) -> 
         if kwargs:
             kwargs = {name: bare(value) for name, value in kwargs.items()}
         given = dict(zip(parameters, args, strict=False), **kwargs)
-        occupied = self._bound.leases
         with self._bound.lease() as bound:
-            if occupied:
-                bound.turns.overlapped = True
             bound.apply(method, *args, **kwargs)
-            bound.note_change(side, given.get("name"), lender and given[lender])
+            bound.note_change(side, given.get("name"), lender and given.get(lender))
 
     return guarded
 

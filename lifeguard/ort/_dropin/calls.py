@@ -9,14 +9,11 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
-from onnxruntime import OrtValue, RunOptions
-
 from lifeguard import Handle, Lease, submit
 
-from .._backend.call import Call, Feed, Names, Outputs
-from .._backend.runner import LeasedSession
-from .values import owned
+from .._backend.call import Call, Feed, Names
+from .._backend.values import copied, owned
+from .run_options import OwnOptions, copy_of
 
 _log = logging.getLogger("lifeguard")
 
@@ -25,99 +22,45 @@ class Engine(Protocol):
     """What a call needs of the engine that it runs on, which is a `StockEngine`."""
 
     name: str
-    output_names: list[str]
-    echoed: frozenset[str]
     borrowers: set[StockCall]
 
-    def loaded(self) -> Any: ...
-
-    def execute(self, call: StockCall, options: Any) -> Any: ...
+    def execute(self, call: StockCall) -> Any: ...
 
 
 class StockCall(Call):
-    """A call of the stock `run`, under RunOptions of its own unless the caller gave some."""
+    """A call of the stock `run`, under RunOptions of its own if the caller's can be copied."""
 
-    __slots__ = ("own_options",)
     retries = True  # whether stock falls back to other providers for this kind of run
 
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
-        Call.__init__(self, output_names, input_feed, run_options)
-        self.own_options = RunOptions()
+        self.output_names, self.input_feed = output_names, input_feed
+        self.run_options = OwnOptions() if run_options is None else copy_of(run_options)
+        if self.run_options is None:
+            self.run_options, self.can_stop = run_options, False
 
     def interrupt(self) -> None:
-        self.own_options.terminate = True
+        if self.can_stop:
+            self.run_options.terminate = True
 
     def execute(self, engine: Engine) -> Any:
-        if self.run_options is None:
-            return engine.execute(self, self.own_options)
+        if self.can_stop:
+            return engine.execute(self)
         try:
             engine.borrowers.add(self)
-            return engine.execute(self, self.run_options)
+            return engine.execute(self)
         finally:
             engine.borrowers.discard(self)
 
-    def invoke(self, stock: Any, options: Any) -> Any:
-        return stock.run(self.output_names, self.input_feed, options)
-
-    def unshare(self, outputs: Any, engine: Engine) -> Any:
-        """Copy the outputs that are inputs. They point into arrays that they do not keep alive."""
-        names = self.output_names or engine.output_names
-        return [
-            _copy(output) if name in engine.echoed else output
-            for name, output in zip(names, outputs, strict=True)
-        ]
-
-
-def _copy(output: Any) -> Any:
-    if isinstance(output, OrtValue):
-        return OrtValue(owned(output._ortvalue))
-    return output.copy() if isinstance(output, np.ndarray) and output.base is not None else output
-
-
-# Making a call and its RunOptions costs a seventh of a small model's run, so `run` reuses them.
-spare_calls: list[StockCall] = []
-NO_FEED: Feed = {}
-
-
-class LeasedStockSession(LeasedSession):
-    """Its plain `run` is that of InferenceSession, written out again to save a function call."""
-
-    _call_type = StockCall
-
-    def __init__(self, lease: Lease[Any]) -> None:
-        self._held = lease
-
-    def run(
-        self,
-        output_names: Names,
-        input_feed: Feed,
-        run_options: Any = None,
-        *,
-        timeout: float | None = None,
-        interruptible: bool = False,
-    ) -> Outputs:
-        if interruptible or timeout is not None:
-            return super().run(
-                output_names, input_feed, run_options, timeout=timeout, interruptible=interruptible
-            )
-        try:
-            call = spare_calls.pop()
-        except IndexError:
-            call = StockCall(output_names, input_feed, run_options)
-        call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
-        with self._held.branch(on_cancel=call.cancel) as engine:
-            outputs: Outputs = call.perform(engine)
-        if not call.stopped:
-            call.input_feed = NO_FEED
-            call.output_names = call.run_options = None
-            spare_calls.append(call)
-        return outputs
+    def invoke(self, stock: Any) -> Any:
+        outputs = stock.run(self.output_names, self.input_feed, self.run_options)
+        return list(map(copied, outputs))
 
 
 class OrtValuesCall(StockCall):
-    def invoke(self, stock: Any, options: Any) -> Any:
+    def invoke(self, stock: Any) -> Any:
         # Only the wrappers keep their arrays alive, and another thread may refill the dictionary.
-        return stock.run_with_ort_values(self.output_names, dict(self.input_feed), options)
+        feed = dict(self.input_feed)
+        return copied(stock.run_with_ort_values(self.output_names, feed, self.run_options))
 
 
 class VectorCall(StockCall):
@@ -136,22 +79,15 @@ class VectorCall(StockCall):
         self._inputs = feed_names, feeds
         self._fetches, self._devices = fetches, fetch_devices
 
-    def execute(self, engine: Engine) -> None:
-        engine.loaded()
+    def invoke(self, stock: Any) -> None:
+        # Values that the caller has put there are filled in place. Items cannot be replaced.
         theirs = self._fetches
-        if engine.echoed and not len(theirs):  # a vector's items cannot be replaced afterwards
-            self._fetches = type(theirs)()
-        super().execute(engine)
-        if self._fetches is not theirs:
-            for name, value in zip(self.output_names or (), self._fetches, strict=True):
-                theirs.push_back(owned(value) if name in engine.echoed else value)
-
-    def invoke(self, stock: Any, options: Any) -> None:
-        outputs = self.output_names, self._fetches, self._devices
-        stock.run_with_ortvaluevector(options, *self._inputs, *outputs)
-
-    def unshare(self, outputs: None, engine: Engine) -> None:
-        pass
+        fetches = theirs if len(theirs) else type(theirs)()
+        outputs = self.output_names, fetches, self._devices
+        stock.run_with_ortvaluevector(self.run_options, *self._inputs, *outputs)
+        if fetches is not theirs:
+            for index in range(len(fetches)):
+                theirs.push_back(owned(fetches[index]))
 
 
 class CallbackCall(StockCall):
@@ -170,7 +106,7 @@ class CallbackCall(StockCall):
         callback: Callable[[Any, Any, str], object],
         user_data: Any,
     ) -> None:
-        super().__init__(output_names, input_feed, run_options)
+        super().__init__(copied(output_names), copied(input_feed), run_options)
         self._callback = callback
         self._user_data = user_data
         self._began = False

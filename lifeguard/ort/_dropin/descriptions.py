@@ -35,8 +35,14 @@ ATTRIBUTES = _DESCRIPTIONS + _PLAIN
 class Description:
     def __init__(self, original: Any) -> None:
         self._class: type = type(original)
-        self._text = str(original)
-        self._values = {name: getattr(original, name) for name in _properties(self._class)}
+        self._values: dict[str, Any] = {}
+        self._errors: dict[str, tuple[Any, ...]] = {}  # stock fails only when such text is read
+        for name in _properties(self._class):
+            try:
+                self._values[name] = getattr(original, name)
+            except UnicodeDecodeError as error:
+                self._errors[name] = error.args
+        self._text = object.__repr__(original) if self._errors else str(original)
         for name, value in self._values.items():
             if not isinstance(value, list | dict):  # stock gives a new one of those each time
                 setattr(self, name, value)
@@ -46,6 +52,8 @@ class Description:
         return self._class
 
     def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("_errors", ()):
+            raise UnicodeDecodeError(*self._errors[name])
         try:
             return copy.copy(vars(self)["_values"][name])
         except KeyError:

@@ -5,6 +5,7 @@ the only lasting holder. It gives out copies of the metadata, and empties the fr
 that pass through it. Every method that reaches the stock session is called under a lease.
 """
 
+import contextlib
 import dataclasses
 import os
 import weakref
@@ -15,33 +16,37 @@ from typing import Any, TypeVar
 from onnxruntime import RunOptions
 from onnxruntime.capi._pybind_state import EPFail
 
-from lifeguard import ClosedError, ForkedError, Handle, Lease, Lock, exiting
+from lifeguard import ClosedError, ForkedError, Handle, Lock, exiting
 from lifeguard._loading.errors import empty_frames
 from lifeguard._loading.load import Load
 
-from .._backend.runner import Engine, LeasedSession
+from .._backend.call import DENORMAL_AS_ZERO, LOG_FATAL_ONLY, SHRINK_ARENA
+from .._backend.runner import Engine
 from . import descriptions, natives, providers
-from .calls import LeasedStockSession, StockCall
+from .calls import StockCall
 from .loading import Blank, Loaded, Loader, blank_stock
 from .recipe import Recipe
+from .run_options import OwnOptions
 
 T = TypeVar("T")
+
+_FLOAT = 1  # in ONNX's numbering of types
 
 
 class StockEngine(Engine):
     call_type = StockCall
 
     def __init__(self, name: str, recipe: Recipe | None, blank: Blank = blank_stock) -> None:
-        self.name = name
+        super().__init__(name)
+        self.flushes_denormals = bool(recipe and recipe.options.entry(DENORMAL_AS_ZERO) == "1")
         self.recipe = recipe  # None if the session cannot be loaded again
         self.no_recipe = "it is from a model package"  # and then why
         self.blank = blank
         self.metadata: dict[str, Any] | None = None  # a new one for each stock session
         self.fallback: bool | None = None  # None until the first load or the user decides
         self.stock: Any = None
-        self.output_names: list[str] = []
         self.echoed: frozenset[str] = frozenset()  # outputs that are inputs, and share their memory
-        self.borrowers: set[StockCall] = set()  # the runs in flight under a caller's RunOptions
+        self.borrowers: set[StockCall] = set()  # runs under RunOptions that were not copied
         self.shared = False  # whether more than one session has ever had this engine
         self._refusal: Callable[[], Exception] | None = None  # why `stock` must not be loaded
         self._forked = False
@@ -49,9 +54,6 @@ class StockEngine(Engine):
         self._load: Load[Loaded] | None = None  # the one in flight, or not yet adopted
         self._interrupted = False  # whether its close found calls in flight
         _engines.add(self)
-
-    def __leased__(self, lease: Lease[Any]) -> LeasedSession:
-        return LeasedStockSession(lease)
 
     def apply(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Return `function(stock session, ...)`."""
@@ -61,21 +63,29 @@ class StockEngine(Engine):
             empty_frames(error)
             raise
 
-    def execute(self, call: StockCall, options: Any) -> Any:
+    def execute(self, call: StockCall) -> Any:
         """Invoke the call, with the stock package's one retry after a provider has failed."""
         if self.stock is None:
             self.loaded()
         metadata = self.metadata
         try:
-            outputs = call.invoke(self.stock or self.loaded(), options)
+            return call.invoke(self.stock or self.loaded())
         except BaseException as error:
             empty_frames(error)
             if not (
                 isinstance(error, EPFail) and call.retries and self._fall_back(metadata, error)
             ):
                 raise
-            outputs = self.apply(call.invoke, options)
-        return call.unshare(outputs, self) if self.echoed else outputs
+        return self.apply(call.invoke)
+
+    def shrink_arena(self) -> None:
+        stock = self.stock
+        if stock is not None and _can_shrink(stock):
+            options = OwnOptions()
+            options.add_run_config_entry(*SHRINK_ARENA)
+            options.terminate, options.log_severity_level = True, LOG_FATAL_ONLY
+            with contextlib.suppress(Exception):
+                stock._sess.run([each.name for each in stock._outputs_meta[:1]], {}, options)
 
     def _fall_back(self, failed: dict[str, Any] | None, error: Exception) -> bool:
         """Replace the stock session that `failed` describes. Return whether to try again."""
@@ -156,8 +166,9 @@ class StockEngine(Engine):
         stock._inputs_meta = metadata["_inputs_meta"]
         stock._outputs_meta = metadata["_outputs_meta"]
         fed = {each.name for each in stock._inputs_meta + metadata["_overridable_initializers"]}
-        self.output_names = [each.name for each in stock._outputs_meta]
-        self.echoed = frozenset(fed.intersection(self.output_names))
+        self.echoed = frozenset(each.name for each in stock._outputs_meta if each.name in fed)
+        if _can_shrink(stock) and hasattr(stock, "create_ortvalue_from_shape_and_type"):
+            stock.create_ortvalue_from_shape_and_type([1], _FLOAT, "cpu")  # see SHRINK_ARENA
         # In this order, a run that has read the new metadata also gets the new session.
         self.stock = stock
         self.metadata = metadata
@@ -181,7 +192,7 @@ class StockEngine(Engine):
         engine.no_recipe, engine.shared, engine._forked = self.no_recipe, self.shared, True
         if self.recipe is None:  # the parent's copy is all there is
             engine.stock, engine._refusal = self.stock, self._refusal
-            engine.output_names, engine.echoed = self.output_names, self.echoed
+            engine.echoed, engine.flushes_denormals = self.echoed, self.flushes_denormals
         return engine
 
     def after_fork(self) -> None:
@@ -197,8 +208,8 @@ class StockEngine(Engine):
     def cancel(self) -> None:
         """Stop what no lease's own hook can. Close repeats this until the calls have drained.
 
-        The flag is sticky, and a caller's RunOptions may serve other sessions. So those are
-        touched only at exit, when everything has to stop.
+        The flag is sticky, and RunOptions that could not be copied may serve other sessions. So
+        those are touched only at exit, when everything has to stop.
         """
         self._interrupted = True
         if exiting():
@@ -213,13 +224,21 @@ class StockEngine(Engine):
             load.cancel()
         stock, self.stock = self.stock, None
         self.recipe = self._load = load = None
+        self.overriders.clear()
         if stock is not None:
             # Trimming takes as long as all the rest, and a close that stops runs is in a hurry.
             natives.free(stock, wait=not self._interrupted)
 
 
+def _can_shrink(stock: Any) -> bool:
+    """It takes a run. An accelerator may count runs or capture one, and a profile would show it."""
+    options = stock._sess_options
+    is_watched = options.enable_profiling or providers.accelerators(stock._providers)
+    return bool(options.enable_cpu_mem_arena and not is_watched)
+
+
 def _on_providers(recipe: Recipe, names: Any, options: Any) -> Recipe:
-    wanted = providers.names(names) if isinstance(names, list | tuple) else []
+    wanted = providers.names(names)
     return dataclasses.replace(
         recipe,
         providers=providers.snapshot(names),

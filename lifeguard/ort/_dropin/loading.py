@@ -7,6 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import onnxruntime
@@ -16,8 +17,16 @@ from lifeguard._loading.errors import empty_frames
 from lifeguard._loading.heap import Footprint
 
 from .._model import damage, identity
+from .._model.private import ExternalData
 from . import natives, providers
-from .options import DATA_FOLDER, cancel_load, forward_cancellation
+from .options import (
+    CAN_LEND_FILES,
+    COMPILE,
+    DATA_FOLDER,
+    cancel_load,
+    forward_cancellation,
+    lend_files,
+)
 from .recipe import Recipe
 
 Stock: Any = onnxruntime.InferenceSession
@@ -26,6 +35,9 @@ stock_set_providers = Stock.set_providers
 
 # Gives the object on which the stock code loads, and leaves it a plain stock session.
 Blank: TypeAlias = Callable[[], AbstractContextManager[Any]]
+
+# Loads on that object, given the options, and the path of a private copy if there is one.
+_Make: TypeAlias = Callable[[Any, Any, str | None], None]
 
 _HAS_DATA_FOLDER = tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 21)
 
@@ -50,18 +62,20 @@ class Loader:
         self._name, self._recipe, self._blank = name, recipe, blank
         self._fallback, self._forked = fallback, forked
         self._options: Callable[[], Any] = lambda: None
-        self._cancelled = False
+        self._cancelled = self._lent_files = False
 
     def first(self, model: Any, options: Any, _: object) -> Loaded:
         """Load from the constructor's own path, so that every error is the stock one."""
-        return self._load(self._construct, model, options)
+        return self._load(partial(self._construct, model), options)
 
     def again(self, _: object) -> Loaded:
-        return self._load(self._construct, self._recipe.model, None)
+        self._stop_writing()
+        return self._load(partial(self._construct, self._recipe.model), None)
 
     def replacing(self, old: Any, _: object) -> Loaded:
         """Load as `set_providers` does, but leave the old session as it is."""
-        return self._load(self._switch, old, None)
+        self._stop_writing()
+        return self._load(partial(self._switch, old), None)
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -69,25 +83,40 @@ class Loader:
         if self._recipe.options.original is None or exiting():
             cancel_load(self._options())
 
-    def _construct(self, stock: Any, options: Any, model: Any) -> None:
+    def _stop_writing(self) -> None:
+        """The first load has written its files, and another process may have mapped them."""
+        options = self._recipe.options
+        if options.original is not None and options.writing():
+            raise self._refusal(
+                f"it would write its {options.writing()[0]} again, and options that were made "
+                "before lifeguard.ort was imported cannot be changed"
+            )
+        self._recipe = dataclasses.replace(self._recipe, options=options.without_writing())
+
+    def _construct(self, model: Any, stock: Any, options: Any, copy: str | None) -> None:
         recipe = self._recipe
         keywords = recipe.keywords
         if recipe.accelerators and self._fallback is False:
             keywords = {**keywords, "enable_fallback": 0}  # so that the provider's error is raised
-        stock_init(stock, model, options, recipe.providers, recipe.provider_options, **keywords)
+        source = model if copy is None else copy
+        stock_init(stock, source, options, recipe.providers, recipe.provider_options, **keywords)
+        if copy is not None and isinstance(model, bytes):
+            stock._model_path, stock._model_bytes = None, model
+        elif copy is not None:
+            stock._model_path = os.fspath(model)
 
-    def _switch(self, stock: Any, options: Any, old: Any) -> None:
+    def _switch(self, old: Any, stock: Any, options: Any, copy: str | None) -> None:
         recipe = self._recipe
         vars(stock).update(vars(old), _sess_options_initial=options, _captured_graph_bindings={})
-        if isinstance(recipe.model, str):
-            stock._model_path = recipe.model
+        if copy is not None or isinstance(recipe.model, str):
+            stock._model_path = copy or recipe.model
         stock_set_providers(stock, recipe.providers, recipe.provider_options)
         stock._model_path = old._model_path
 
-    def _load(self, make: Callable[[Any, Any, Any], None], source: Any, theirs: Any) -> Loaded:
+    def _load(self, make: _Make, theirs: Any) -> Loaded:
         footprint = Footprint()
         try:
-            stock = self._build(make, source, theirs)
+            stock = self._build(make, theirs)
             footprint.settle(self._recipe.size)
         except BaseException as error:
             empty_frames(error)
@@ -103,21 +132,55 @@ class Loader:
         in_use = providers.accelerators(stock._providers)
         return Loaded(stock, dataclasses.replace(self._recipe, accelerators=in_use))
 
-    def _build(self, make: Callable[[Any, Any, Any], None], source: Any, theirs: Any) -> Any:
+    def _build(self, make: _Make, theirs: Any) -> Any:
+        providers.check_not_overwritten(self._recipe.providers)
         with self._same_files(), self._blank() as stock:
-            options = self._recipe.options.build()
-            self._check_threads(options)
-            with contextlib.suppress(TypeError):  # the stock constructor says what it should be
-                self._options = weakref.ref(options)
-            forward_cancellation(theirs, options)
+            model, noted = self._recipe.model, self._recipe.options
             try:
-                make(stock, options, source)
+                with self._own_data() as (options, copy):
+                    self._check_threads(options)
+                    with contextlib.suppress(TypeError):  # the stock constructor will refuse them
+                        self._options = weakref.ref(options)
+                    forward_cancellation(theirs, options)
+                    make(stock, options, copy)
             except Exception as error:
-                if isinstance(self._recipe.model, str | bytes) and not self._cancelled:
-                    damage.explain(error, self._recipe.model)
+                if isinstance(model, str | bytes) and not self._cancelled:
+                    is_supplied = noted.external_data() or noted.entry(DATA_FOLDER)
+                    damage.explain(error, model, data_is_beside=not is_supplied)
                 raise
+        if self._lent_files:  # those options point to buffers that have gone
+            stock._sess_options_initial = noted.build()
         self._check_accelerators(stock._providers)
         return stock
+
+    @contextlib.contextmanager
+    def _own_data(self) -> Iterator[tuple[Any, str | None]]:
+        """Give the options, and perhaps a path, that load external data without its files."""
+        recipe, noted = self._recipe, self._recipe.options
+        folder = noted.entry(DATA_FOLDER)
+        data = ExternalData(recipe.model, folder) if recipe.has_other_files else None
+        if data is None or not data.locations:
+            yield noted.build(), None
+        elif (
+            CAN_LEND_FILES
+            and data.is_in_main_graph
+            and data.is_complete
+            and noted.original is None
+            and not noted.external_data()
+            and not noted.writing()  # a saved model would get the weights, and might pass 2 GB
+        ):
+            with data.in_memory() as buffers:
+                options = noted.build()
+                lend_files(options, data.locations, buffers)
+                yield options, None
+            self._lent_files = True
+        elif providers.need_the_path(recipe.providers) or noted.entry(COMPILE) == "1":
+            yield noted.build(), None
+        else:
+            with data.in_a_folder() as copy:
+                if folder:
+                    noted = noted.with_entry(DATA_FOLDER, os.path.dirname(copy))
+                yield noted.build(), copy
 
     @contextlib.contextmanager
     def _same_files(self) -> Iterator[None]:
@@ -132,7 +195,7 @@ class Loader:
                 raise self._refusal(f"{path!r} has gone since it was loaded")
             if path in before and not fingerprint.matches(path):
                 raise self._refusal(f"{path!r} has changed since it was loaded")
-        if self._recipe.sample_memory() != self._recipe.memory:
+        if self._recipe.hash_memory() != self._recipe.memory:
             raise self._refusal("the external initializers in its options have changed")
         self._check_folder()
         yield
@@ -152,8 +215,7 @@ class Loader:
             raise self._refusal("its external data was found from another working directory")
 
     def _check_threads(self, options: Any) -> None:
-        shared = not getattr(options, "use_per_session_threads", True)
-        if self._forked and shared and natives.is_parallel(options):
+        if self._forked and natives.uses_global_pool(options) and natives.is_parallel(options):
             raise ForkedError(
                 f"{self._name!r} cannot reload in this forked process: in ORT_PARALLEL mode it "
                 "would wait for the global thread pool, whose threads the fork left behind"

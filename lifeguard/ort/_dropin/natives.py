@@ -42,7 +42,12 @@ def _gone(native: weakref.ref[Any], footprints: dict[Any, Any] = _footprints) ->
 def is_parallel(options: Any) -> bool:
     """Whether runs hand their nodes to a pool. In sequential mode the caller does what is left."""
     parallel = options.execution_mode == ExecutionMode.ORT_PARALLEL
-    return bool(parallel and options.inter_op_num_threads != 1)
+    # The global pool ignores the session's count of threads.
+    return bool(parallel and (options.inter_op_num_threads != 1 or uses_global_pool(options)))
+
+
+def uses_global_pool(options: Any) -> bool:
+    return not getattr(options, "use_per_session_threads", True)
 
 
 def unusable_after_fork(stock: Any) -> str | None:

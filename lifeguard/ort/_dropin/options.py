@@ -4,10 +4,10 @@ ONNX Runtime cannot list the config entries, dimension overrides or initializers
 SessionOptions holds, and a copy made from what it can list would silently lose them. So importing
 this module wraps the methods that change one, to note each call. They behave as before.
 
-The notes also keep alive what the native options merely point to: initializers, buffers, and the
-adapters of a RunOptions.
+The notes also keep alive what the native options merely point to: initializers and buffers.
 """
 
+import copyreg
 import dataclasses
 import functools
 import os
@@ -17,18 +17,29 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import onnxruntime
-from onnxruntime import RunOptions, SessionOptions
+from onnxruntime import SessionOptions
 
+from .._backend.values import bare, constant
 from .providers import addresses
-from .values import bare
 
 MethodCall: TypeAlias = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_BORROW_BUFFERS = "session.use_external_initializer_file_buffers_directly"
 _ADD_ENTRY = "add_session_config_entry"
 _ADD_BUFFERS = "add_external_initializers_from_files_in_memory"
+_ADD_EXTERNAL = _ADD_BUFFERS, "add_external_initializers"
+_LIBRARY = "register_custom_ops_library"
 _CANCEL = "set_load_cancellation_flag"  # from onnxruntime 1.22
+
+# The settings that make a load write a file, and the values that turn them off.
+_SAVE = "optimized_model_filepath"
+COMPILE = "ep.context_enable"
+_WRITING_ENTRIES = {
+    COMPILE: "0",
+    "session.collect_node_memory_stats_to_file": "",
+    "session.debug_layout_transformation": "0",
+    "session.optimized_model_filepath": "",
+}
 
 # These take only strings, numbers and enums. The others take memory, devices or callbacks.
 _PORTABLE_METHODS = {
@@ -37,7 +48,7 @@ _PORTABLE_METHODS = {
     "add_provider",
     _ADD_ENTRY,
     "clear_ep_context_data_read_func",
-    "register_custom_ops_library",
+    _LIBRARY,
     "set_provider_selection_policy",
 }
 _NOT_SETTINGS = ("_", "get_", "has_", _CANCEL)
@@ -53,7 +64,6 @@ class _Notes:
 
 
 _notes: weakref.WeakKeyDictionary[Any, _Notes] = weakref.WeakKeyDictionary()
-_adapters: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -70,8 +80,6 @@ class Options:
             return cls({}, [], options)  # for the stock constructor to refuse
         notes = _notes.get(options, _Notes())
         calls = notes.calls.copy()
-        if _entry(options, _BORROW_BUFFERS) == "1":
-            calls = list(map(_pin_buffers, calls))
         if not notes.complete:
             return cls({}, calls, options)
         defaults = SessionOptions()
@@ -79,7 +87,7 @@ class Options:
         changed = {
             name: value for name, value in values.items() if value != getattr(defaults, name)
         }
-        return cls(changed, calls)
+        return cls(changed, list(map(_with_own_initializer, calls)))
 
     def entry(self, key: str) -> str | None:
         if isinstance(self.original, SessionOptions):
@@ -91,6 +99,27 @@ class Options:
         """Set a config entry. Options that cannot be copied are not changed."""
         others = [call for call in self.calls if (call[0], *call[1][:1]) != (_ADD_ENTRY, key)]
         return dataclasses.replace(self, calls=[*others, (_ADD_ENTRY, (key, value), {})])
+
+    def writing(self) -> list[str]:
+        """The settings with which a load writes a file."""
+        found = [key for key, off in _WRITING_ENTRIES.items() if self.entry(key) not in (None, off)]
+        if self.properties.get(_SAVE) or getattr(self.original, _SAVE, None):
+            found.append(_SAVE)
+        return found
+
+    def without_writing(self) -> Self:
+        properties = {name: value for name, value in self.properties.items() if name != _SAVE}
+        calls = [
+            (name, args, kwargs)
+            for name, args, kwargs in self.calls
+            if not (name == _ADD_ENTRY and args[0] in _WRITING_ENTRIES)
+        ]
+        return dataclasses.replace(self, properties=properties, calls=calls)
+
+    def libraries(self) -> list[str]:
+        """The custom-op libraries that are named by a path."""
+        paths = [os.fsdecode(args[0]) for name, args, _ in self.calls if name == _LIBRARY]
+        return list(filter(os.path.isabs, paths))
 
     def build(self) -> Any:
         if self.original is not None:
@@ -111,7 +140,7 @@ class Options:
         return [
             getattr(item, "_numpy_obj", item)
             for name, args, _ in self.calls
-            if name in (_ADD_BUFFERS, "add_external_initializers")
+            if name in _ADD_EXTERNAL
             for item in args[1]
         ]
 
@@ -136,6 +165,16 @@ class Options:
         return found
 
 
+def lend_files(options: Any, names: list[str], buffers: list[Any]) -> None:
+    """Supply external data for one load. Nothing is noted, so nothing keeps the buffers."""
+    getattr(SessionOptions, _ADD_BUFFERS).__wrapped__(
+        options, names, buffers, list(map(len, buffers))
+    )
+
+
+CAN_LEND_FILES = hasattr(SessionOptions, _ADD_BUFFERS)
+
+
 def cancel_load(options: Any) -> None:
     if hasattr(options, _CANCEL):
         options.set_load_cancellation_flag(True)
@@ -157,12 +196,10 @@ def _entry(options: Any, key: str) -> str | None:
         return None
 
 
-def _pin_buffers(call: MethodCall) -> MethodCall:
-    """While a buffer has a view, it can be neither resized nor closed."""
+def _with_own_initializer(call: MethodCall) -> MethodCall:
+    """A session would read the caller's array at every run."""
     name, args, kwargs = call
-    if name != _ADD_BUFFERS:
-        return call
-    return name, (args[0], [memoryview(buffer) for buffer in args[1]], *args[2:]), kwargs
+    return (name, tuple(map(constant, args)), kwargs) if name == "add_initializer" else call
 
 
 def _snapshot(argument: Any) -> Any:
@@ -173,7 +210,7 @@ def _snapshot(argument: Any) -> Any:
 
 def _anchored(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Make the paths that a load reads independent of the working directory."""
-    names_a_file = name == "register_custom_ops_library" and os.path.dirname(args[0])
+    names_a_file = name == _LIBRARY and os.path.dirname(args[0])
     if names_a_file or (name, *args[:1]) == (_ADD_ENTRY, DATA_FOLDER):
         return (*args[:-1], absolute(os.fsdecode(args[-1])))
     return args
@@ -203,11 +240,7 @@ def _note_cancellation(options: Any, name: str, cancelled: bool) -> None:
         copy.set_load_cancellation_flag(cancelled)
 
 
-def _note_adapter(options: Any, name: str, adapter: Any) -> None:
-    _adapters.setdefault(options, []).append(adapter)
-
-
-def _watch(cls: type, name: str, note: Callable[..., None]) -> None:
+def watch(cls: type, name: str, note: Callable[..., None]) -> None:
     """Call `note` after each successful call of a method, if this version has it."""
     if (method := getattr(cls, name, None)) is None:
         return
@@ -224,10 +257,17 @@ def _watch(cls: type, name: str, note: Callable[..., None]) -> None:
 def _watch_all() -> None:
     for name, item in list(vars(SessionOptions).items()):
         if callable(item) and not name.startswith(_NOT_SETTINGS):
-            _watch(SessionOptions, name, _note_call)
-    _watch(SessionOptions, "__init__", _note_creation)
-    _watch(SessionOptions, _CANCEL, _note_cancellation)
-    _watch(RunOptions, "add_active_adapter", _note_adapter)
+            watch(SessionOptions, name, _note_call)
+    watch(SessionOptions, "__init__", _note_creation)
+    watch(SessionOptions, _CANCEL, _note_cancellation)
+
+
+def _pickle_enums_by_value() -> None:
+    """With protocols 0 and 1, the default way to pickle one of these aborts the interpreter."""
+    for kind in vars(onnxruntime.capi._pybind_state).values():
+        if isinstance(kind, type) and hasattr(kind, "__members__"):
+            copyreg.pickle(kind, lambda member: (type(member), (member.value,)))
 
 
 _watch_all()
+_pickle_enums_by_value()

@@ -19,8 +19,12 @@ from .options import DATA_FOLDER, Options, absolute
 
 _FORMATS = 1, 2
 
-# The stock binding passes ONNX Runtime a copy of the bytes, which is gone before the first run.
+# With these a session points into memory that is not its own. For the first, that is a copy of the
+# bytes which the stock binding frees before the first run. For the second, it is the caller's.
 _BORROW_BYTES = "session.use_ort_model_bytes_for_initializers"
+_BORROW_BUFFERS = "session.use_external_initializer_file_buffers_directly"
+
+_COMPILED_AT = "ep.context_file_path"
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Recipe:
     keywords: dict[str, Any]
     files: dict[str, Fingerprint] | None = None  # None until the first load
     accelerators: tuple[str, ...] = ()
-    memory: tuple[bytes | None, ...] = ()  # what `sample_memory` gave at the first load
+    memory: tuple[bytes | None, ...] = ()  # what `hash_memory` gave at the first load
 
     @classmethod
     def note(
@@ -42,13 +46,7 @@ class Recipe:
         noted = Options.read(options)
         if isinstance(model, str | os.PathLike):
             model = absolute(os.fsdecode(model))
-        elif noted.entry(_BORROW_BYTES) == "1":
-            if noted.original is not None:
-                raise ValueError(
-                    f"with {_BORROW_BYTES}, onnxruntime would read freed memory. Load the model "
-                    "from a path, or import lifeguard.ort before making the SessionOptions."
-                )
-            noted = noted.with_entry(_BORROW_BYTES, "0")
+        noted = _without_borrowing(noted, model)
         # Stock ignores the keywords that it does not know, and so keeps no object passed in one.
         kept = {name: value for name, value in keywords.items() if _is_data(value)}
         if (disabled := keywords.get("disabled_optimizers")) is not None:
@@ -64,18 +62,25 @@ class Recipe:
         readable = isinstance(model, bytes) or (paths and os.access(model, os.R_OK))
         if readable and all(map(os.path.isfile, paths)):
             folders = [os.path.dirname(path) for path in paths]
-            locations = {extent.location for extent in protobuf.external_data(model)}
+            extents, compiled = protobuf.outline(model)
+            locations = {extent.location for extent in extents} | set(compiled)
+            if compiled and (context := options.entry(_COMPILED_AT)):
+                folders.append(os.path.dirname(absolute(context)))
             if folder := options.entry(DATA_FOLDER):
                 folders.append(absolute(folder))
             elif locations and not paths:  # a model from bytes finds them in the working directory
                 folders.append(os.getcwd())
                 options = options.with_entry(DATA_FOLDER, os.getcwd())
             paths += [os.path.join(folder, each) for folder in folders for each in locations]
-        files = identity.fingerprints(paths)
-        return dataclasses.replace(self, options=options, files=files, memory=self.sample_memory())
+        files = identity.fingerprints([*paths, *options.libraries()])
+        return dataclasses.replace(self, options=options, files=files, memory=self.hash_memory())
 
-    def sample_memory(self) -> tuple[bytes | None, ...]:
-        return tuple(map(identity.sample_memory, self.options.external_data()))
+    def hash_memory(self) -> tuple[bytes | None, ...]:
+        return tuple(map(identity.hash_memory, self.options.external_data()))
+
+    @property
+    def has_other_files(self) -> bool:
+        return any(path != self.model for path in self.files or ())
 
     @property
     def size(self) -> int:
@@ -91,10 +96,7 @@ class Recipe:
                 f"cannot pickle {name!r}: these options cannot be carried to another process: "
                 f"{', '.join(unportable)}. Build the session there instead."
             )
-        files = {}
-        for path, fingerprint in (self.files or {}).items():
-            fingerprint.complete(path)
-            files[path] = dataclasses.astuple(fingerprint)
+        files = {path: dataclasses.astuple(each) for path, each in (self.files or {}).items()}
         return {
             "version": _FORMATS[-1],
             "model": self.model,
@@ -118,14 +120,13 @@ class Recipe:
         try:
             recipe = cls(
                 state["model"],
-                Options(state["option_properties"], state["option_calls"]),
+                _without_borrowing(
+                    Options(state["option_properties"], state["option_calls"]), state["model"]
+                ),
                 state["providers"],
                 state["provider_options"],
                 state["keywords"],
             )
-            if isinstance(recipe.model, bytes) and recipe.options.entry(_BORROW_BYTES) == "1":
-                options = recipe.options.with_entry(_BORROW_BYTES, "0")
-                recipe = dataclasses.replace(recipe, options=options)
             if version == 1:
                 return recipe
             files = {path: Fingerprint(*fields) for path, fields in state["files"].items()}
@@ -138,6 +139,19 @@ class Recipe:
             raise pickle.UnpicklingError(
                 f"this session's pickle lacks {error}, which format {version} requires"
             ) from None
+
+
+def _without_borrowing(options: Options, model: Any) -> Options:
+    for key in [_BORROW_BUFFERS] if isinstance(model, str) else [_BORROW_BUFFERS, _BORROW_BYTES]:
+        if options.entry(key) != "1":
+            continue
+        if options.original is not None:
+            raise ValueError(
+                f"with {key}, onnxruntime could read freed memory. Leave that entry out, or "
+                "import lifeguard.ort before making the SessionOptions."
+            )
+        options = options.with_entry(key, "0")
+    return options
 
 
 def _is_data(value: Any) -> bool:

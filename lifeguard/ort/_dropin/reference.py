@@ -7,6 +7,7 @@ from typing import Any, Literal, Self, TypeAlias
 
 from lifeguard import ClosedError, Handle, Lock
 
+from .._backend import runner
 from .engine import StockEngine
 from .loading import blank_stock
 from .recipe import Recipe
@@ -20,12 +21,13 @@ _renewed: weakref.WeakKeyDictionary[StockEngine, weakref.WeakSet["Reference"]]
 _renewed = weakref.WeakKeyDictionary()
 
 
-class Reference:
+class Reference(runner.Reference):
     __module__ = "lifeguard.ort._reference"  # its name in pickles
 
+    engine: StockEngine
+
     def __init__(self, handle: Handle[StockEngine], engine: StockEngine, after_fork: AfterFork):
-        self.handle = handle
-        self.engine = engine  # to read what is known about the model, without a lease
+        super().__init__(handle, engine)
         self.after_fork = after_fork
 
     @classmethod
@@ -85,10 +87,10 @@ class Reference:
         # The model loads on first use. A scheduler that only passes the session on need not have
         # it, and a failure reaches the caller instead of killing a pool's worker.
         recipe = Recipe.restore(state)
-        self.engine = StockEngine(state["name"], recipe)
-        self.engine.fallback = state["fallback"]
+        engine = StockEngine(state["name"], recipe)
+        engine.fallback = state["fallback"]
         self.after_fork = state["after_fork"]
-        self.handle = _guard(self.engine, self.engine.name, self.after_fork, None)
+        super().__init__(_guard(engine, engine.name, self.after_fork, None), engine)
 
     def _renew(self) -> None:
         name = self.handle.name
@@ -100,8 +102,7 @@ class Reference:
         else:
             engine = self.engine.successor()
             handle = _guard(engine, name, self.after_fork, None)
-        self.engine = engine
-        self.handle = handle
+        super().__init__(handle, engine)
         siblings.add(self)
 
 

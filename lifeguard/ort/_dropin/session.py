@@ -16,16 +16,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self, get_args
 
-import lifeguard
-from lifeguard import Handle
-from lifeguard._loading.errors import empty_frames, stop_error
+from lifeguard._loading.errors import empty_frames
 
-from .._backend.call import Call, Feed, Names, Outputs
-from .._backend.runner import Session
+from .._backend.call import Feed, Names, Outputs
+from .._backend.runner import Session, perform
 from . import descriptions
 from .aload import off_the_loop
-from .binding import BindingCall, GuardedBinding, spare_binding_calls
-from .calls import NO_FEED, CallbackCall, OrtValuesCall, StockCall, VectorCall, spare_calls
+from .binding import BindingCall
+from .calls import CallbackCall, OrtValuesCall, VectorCall
 from .engine import StockEngine
 from .loading import Blank, Stock, blank_stock
 from .recipe import Recipe
@@ -46,7 +44,6 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
     """
 
     __module__ = "lifeguard.ort"
-    _call_type = StockCall
     _reference: Reference
     _blank: Blank  # install() sets this for the constructor, if a subclass has its own way to load
 
@@ -91,55 +88,6 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         finally:
             del args, kwargs  # an error keeps this frame
 
-    @property
-    def handle(self) -> Handle[Any]:
-        """The handle that guards the native session. A forked child gets a new one."""
-        return self._reference.current()
-
-    def _target(self) -> Handle[Any]:
-        return self._reference.current()
-
-    def share(self, *, owner: Any = None, name: str | None = None) -> Self:
-        """Return another session over the same loaded model, to be closed on its own."""
-        twin: Self = object.__new__(type(self))
-        twin.__dict__.update(vars(self), _reference=self._reference.share(owner, name))
-        return twin
-
-    def run(
-        self,
-        output_names: Names,
-        input_feed: Feed,
-        run_options: Any = None,
-        *,
-        timeout: float | None = None,
-        interruptible: bool = False,
-    ) -> Outputs:
-        """Run the model on this thread and return its outputs.
-
-        A run that is stopped raises CallCancelledError, or DeadlineError after `timeout` seconds.
-        With `interruptible`, a run from the main thread moves to another, so that Ctrl-C stops it.
-        """
-        if interruptible or (timeout is not None and run_options is not None):
-            return super().run(
-                output_names, input_feed, run_options, timeout=timeout, interruptible=interruptible
-            )
-        try:
-            call = spare_calls.pop()
-        except IndexError:
-            call = StockCall(output_names, input_feed, run_options)
-        call.output_names, call.input_feed, call.run_options = output_names, input_feed, run_options
-        handle = self._reference.current()
-        if timeout is None:
-            with handle.lease(on_cancel=call.cancel) as engine:
-                outputs: Outputs = call.perform(engine)
-        else:
-            outputs = lifeguard.call(handle, call.perform, timeout=timeout, cancel=call.cancel)
-        if not call.stopped:  # and with the lease gone, nothing can stop it now
-            call.input_feed = NO_FEED
-            call.output_names = call.run_options = None
-            spare_calls.append(call)
-        return outputs
-
     def run_async(
         self,
         output_names: Names,
@@ -152,39 +100,16 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         if not callable(callback):
             raise TypeError(f"callback must be callable, not {callback!r}")
         self._validate_input(list(input_feed.keys()))
-        names = output_names.copy() if isinstance(output_names, list) else output_names
-        call = CallbackCall(names, dict(input_feed), run_options, callback, user_data)
+        call = CallbackCall(output_names, input_feed, run_options, callback, user_data)
         call.start(self._reference.current())
 
     def run_with_ort_values(
         self, output_names: Names, input_dict_ort_values: Feed, run_options: Any = None
     ) -> Any:
-        return _perform(self, OrtValuesCall(output_names, input_dict_ort_values, run_options))
+        return perform(self, OrtValuesCall(output_names, input_dict_ort_values, run_options))
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        if run_options is not None or not isinstance(iobinding, GuardedBinding):
-            return _perform(self, BindingCall(iobinding, run_options))  # type: ignore[no-any-return]
-        # The rest is the same call written out, as the stock one takes only three microseconds.
-        try:
-            call = spare_binding_calls.pop()
-        except IndexError:
-            call = BindingCall(None, None)
-        with (
-            self._reference.current().lease(on_cancel=call.cancel) as engine,
-            iobinding._bound.lease() as bound,
-        ):
-            if bound.needs_care or call.stopped or engine.stock is None:
-                call.binding = iobinding
-                return call.perform(engine)  # type: ignore[no-any-return]
-            try:
-                engine.stock.run_with_iobinding(bound.binding, call.own_options)
-            except BaseException as error:
-                empty_frames(error)
-                if call.stopped and isinstance(error, Exception):
-                    raise stop_error(f"the run of {engine.name!r}") from error
-                raise
-        if not call.stopped:
-            spare_binding_calls.append(call)
+        perform(self, BindingCall(iobinding, run_options))
 
     def run_with_ortvaluevector(
         self,
@@ -196,7 +121,7 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
         fetch_devices: Sequence[Any],
     ) -> None:
         arguments = feed_names, feeds, fetch_names, fetches, fetch_devices
-        _perform(self, VectorCall(run_options, *arguments))
+        perform(self, VectorCall(run_options, *arguments))
 
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """Load the model again with these providers, for this session and its shares.
@@ -227,11 +152,6 @@ class InferenceSession(Session, Stock):  # type: ignore[misc]
     def _enable_fallback(self, enabled: bool) -> None:
         if "_reference" in vars(self):  # the constructor would overwrite an earlier value
             self._reference.engine.fallback = enabled
-
-
-def _perform(session: InferenceSession, call: Call) -> Any:
-    with session._reference.current().lease(on_cancel=call.cancel) as engine:
-        return call.perform(engine)
 
 
 def _described(reference: Reference) -> StockEngine:

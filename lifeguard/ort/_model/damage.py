@@ -15,10 +15,17 @@ _ORT_MAGIC = b"ORTM"  # from the fifth byte
 _CUT_SHORT = "is cut short, at {} bytes; download or copy it again"
 
 
-def explain(error: BaseException, source: Source) -> None:
-    """Put the likely cause of a failed load at the start of its message. The class is kept."""
-    if isinstance(error, Exception) and (cause := find(source, str(error))):
-        error.args = (f"{cause}. {error}",)
+def explain(error: BaseException, source: Source, *, data_is_beside: bool = True) -> None:
+    """Put the likely cause of a failed load at the start of its message. The class is kept.
+
+    `data_is_beside` is false if the options supply the external data, or say where it is.
+    """
+    if isinstance(error, Exception):
+        cause = find(source, str(error))
+        if cause is None and data_is_beside:
+            cause = in_external_data(source, may_be_missing=False)
+        if cause is not None:
+            error.args = (f"{cause}. {error}",)
 
 
 def find(source: Source, failure: str = "") -> str | None:
@@ -32,8 +39,6 @@ def find(source: Source, failure: str = "") -> str | None:
         with protobuf.open_source(source) as file:
             if problem := _stand_in(file) or _incomplete(file, failure):
                 return f"{subject} {problem}"
-        if isinstance(source, str):
-            return _in_external_data(source)
     return None
 
 
@@ -66,18 +71,27 @@ def _incomplete(file: BinaryIO, failure: str) -> str | None:
     return None if numbers >= {protobuf.GRAPH, protobuf.OPSET_IMPORT} else _CUT_SHORT.format(size)
 
 
-def _in_external_data(model: str) -> str | None:
-    needed: dict[str, int] = {}
-    for location, offset, length in protobuf.external_data(model):
-        needed[location] = max(needed.get(location, 0), offset + (length or 0))
-    for location, end in needed.items():
-        path = os.path.join(os.path.dirname(model), location)
-        subject = f"{path!r}, the external data of {os.path.basename(model)!r},"
-        if not os.path.isfile(path):
-            return f"{subject} is missing"
-        with open(path, "rb") as file:
-            if problem := _stand_in(file):
-                return f"{subject} {problem}"
-            if (size := file.seek(0, os.SEEK_END)) < end:
-                return f"{subject} {_CUT_SHORT.format(size)}"
+def in_external_data(model: Source, *, may_be_missing: bool) -> str | None:
+    if isinstance(model, bytes) or not os.path.isfile(model):
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        needed: dict[str, int] = {}
+        for location, offset, length, _ in protobuf.outline(model).extents:
+            needed[location] = max(needed.get(location, 0), offset + (length or 0))
+        for location, end in needed.items():
+            path = os.path.join(os.path.dirname(model), location)
+            if os.path.isfile(path):
+                problem = _short_of(path, end)
+            else:
+                problem = None if may_be_missing else "is missing"
+            if problem is not None:
+                return f"{path!r}, the external data of {os.path.basename(model)!r}, {problem}"
     return None
+
+
+def _short_of(path: str, end: int) -> str | None:
+    size = os.path.getsize(path)
+    if size == end:  # as the file of an empty tensor is
+        return None
+    with open(path, "rb") as file:
+        return _stand_in(file) or (_CUT_SHORT.format(size) if size < end else None)

@@ -1,33 +1,44 @@
 """Telling whether a model's files are still the ones that were loaded.
 
-Times and inodes alone will not do: a small file can be rewritten within one tick of the clock, and
-on another machine they mean nothing. Hashing gigabytes at every load will not do either. So a load
-hashes a sample, which for a small file is all of it, and a large file is hashed whole only when the
-session is pickled.
+Only a hash of the whole file will do. A copy can keep a file's size, inode and time of
+modification, and on another machine those mean nothing.
+
+Hashing adds about a third to a load, so the hashes are remembered. The key has the time of the
+inode's last change, which no program can set. A file can change twice within one tick of the clock,
+so a hash is remembered only if the file was at rest when it was read.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 _SMALL = 16 << 20  # bytes
 _PIECES, _PIECE = 256, 4096  # the sample of a larger file
+_TICK = 2.0  # seconds; that of the coarsest file system
 
-Stamp = tuple[int, int, int]
+Stamp = tuple[int, ...]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Fingerprint:
-    stamp: Stamp
-    sample: bytes
-    digest: bytes | None = None  # of the whole of a large file
+    """The fields are those of pickle format 2."""
+
+    stamp: Stamp  # size, inode, and time of modification in ns
+    sample: bytes  # the hash of a small file, or of pieces of a large one
+    digest: bytes | None = None  # the hash of a large file
 
     @classmethod
     def take(cls, path: str) -> Self:
-        return cls(_stamp(path), _sample(path))
+        stamp = _stamp(path)
+        # On Windows, the last field is the time of creation.
+        is_at_rest = os.name != "nt" and time.time() - stamp[-1] / 1e9 > _TICK
+        hashes = _hashes if is_at_rest else _hashes.__wrapped__
+        return cls(stamp[:3], *hashes(path, stamp))
 
     @property
     def size(self) -> int:
@@ -35,19 +46,7 @@ class Fingerprint:
 
     def matches(self, path: str) -> bool:
         now = self.take(path)
-        if (now.size, now.sample) != (self.size, self.sample):
-            return False
-        if self.size <= _SMALL or now.stamp == self.stamp:
-            return True
-        return self.digest is not None and self.digest == _digest(path)
-
-    def complete(self, path: str) -> None:
-        """Make this match a copy of the file too, if the file is still there to be read."""
-        if self.size > _SMALL and self.digest is None:
-            with contextlib.suppress(OSError):
-                digest = _digest(path)
-                if self.matches(path):
-                    self.digest = digest
+        return (now.sample, now.digest) == (self.sample, self.digest)
 
 
 def fingerprints(paths: Iterable[str]) -> dict[str, Fingerprint]:
@@ -68,39 +67,28 @@ def stamps(paths: Iterable[str]) -> dict[str, Stamp]:
     return found
 
 
-def sample_memory(buffer: Any) -> bytes | None:
-    """The same sample, of weights that are in memory. None if they cannot be read."""
+def hash_memory(buffer: Any) -> bytes | None:
+    """The hash of weights that are in memory. None if they cannot be read."""
     try:
-        data = memoryview(buffer).cast("B")
+        return hashlib.sha256(memoryview(buffer).cast("B")).digest()
     except (TypeError, ValueError):
         return None
-    size = len(data)
-    if size <= _SMALL:
-        return hashlib.sha256(data).digest()
-    pieces = b"".join(data[start : start + _PIECE] for start in _starts(size))
-    return hashlib.sha256(b"%d " % size + pieces).digest()
-
-
-def _starts(size: int) -> list[int]:
-    return [(size - _PIECE) * piece // (_PIECES - 1) for piece in range(_PIECES)]
 
 
 def _stamp(path: str) -> Stamp:
     status = os.stat(path)
-    return status.st_size, status.st_ino, status.st_mtime_ns
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _sample(path: str) -> bytes:
-    if (size := os.path.getsize(path)) <= _SMALL:
-        return _digest(path)
-    digest = hashlib.sha256()
-    with open(path, "rb", buffering=0) as file:
-        for start in _starts(size):
-            file.seek(start)
-            digest.update(file.read(_PIECE))
-    return digest.digest()
-
-
-def _digest(path: str) -> bytes:
+@functools.lru_cache(maxsize=4096)
+def _hashes(path: str, stamp: Stamp) -> tuple[bytes, bytes | None]:
+    size = stamp[0]
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+        whole = hashlib.file_digest(file, "sha256").digest()
+        if size <= _SMALL:
+            return whole, None
+        sample = hashlib.sha256()
+        for piece in range(_PIECES):
+            file.seek((size - _PIECE) * piece // (_PIECES - 1))
+            sample.update(file.read(_PIECE))
+    return sample.digest(), whole

@@ -25,6 +25,9 @@ _ROUTES: dict[str, dict[int, str]] = {
 }
 _EXTERNAL_DATA = 13  # these two are fields of a tensor
 _DATA_LOCATION = 14
+_NAME, _STRING = 1, 4  # these two are fields of an attribute
+_COMPILED = b"ep_cache_context"  # the attribute that holds a compiled graph, or names its file
+_LONGEST_PATH = 4096
 _VARINT, _SIZED = 0, 2  # wire types
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _SMALL = 1 << 16  # searching a message of this size is quicker than stepping through it
@@ -50,6 +53,12 @@ class Extent(NamedTuple):
     location: str  # a file, relative to the model's folder
     offset: int
     length: int | None
+    in_main_graph: bool  # as an initializer, and not in an attribute, a subgraph or a function
+
+
+class Outline(NamedTuple):
+    extents: list[Extent]
+    compiled: list[str]  # the files that a compiled (EPContext) model may name
 
 
 def open_source(source: Source) -> BinaryIO:
@@ -76,27 +85,33 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
         yield Field(number, content, start)
 
 
-def external_data(source: Source) -> list[Extent]:
-    """Find the tensors that a model keeps in other files. An .ort file, or junk, has none."""
+def outline(source: Source) -> Outline:
+    """Find what a model keeps in other files. An .ort file, or junk, has nothing there."""
+    found = Outline([], [])
     with open_source(source) as file:
         try:
-            return list(_extents(file, "model", Field(0, 0, file.seek(0, os.SEEK_END))))
+            _search(file, ("model",), Field(0, 0, file.seek(0, os.SEEK_END)), found)
         except (ValueError, RecursionError):
-            return []
+            return Outline([], [])
+    return found
 
 
-def _extents(file: BinaryIO, kind: str, message: Field) -> Iterator[Extent]:
-    if message.end - message.start <= _SMALL and b"location" not in _read(file, message):
+def _search(file: BinaryIO, route: tuple[str, ...], message: Field, found: Outline) -> None:
+    if message.end - message.start <= _SMALL:
+        content = _read(file, message)
+        if b"location" not in content and _COMPILED not in content:
+            return
+    if route[-1] == "tensor":
+        found.extents.extend(_extent(file, message, route == ("model", "graph", "tensor")))
         return
-    if kind == "tensor":
-        yield from _extent(file, message)
-        return
+    if route[-1] == "attribute":
+        found.compiled.extend(_compiled_file(file, message))
     for field in fields(file, message.start, message.end):
-        if inner := _ROUTES[kind].get(field.number):
-            yield from _extents(file, inner, field)
+        if inner := _ROUTES[route[-1]].get(field.number):
+            _search(file, (*route, inner), field, found)
 
 
-def _extent(file: BinaryIO, tensor: Field) -> Iterator[Extent]:
+def _extent(file: BinaryIO, tensor: Field, in_main_graph: bool) -> Iterator[Extent]:
     entries, external = {}, False
     for field in fields(file, tensor.start, tensor.end):
         if field.number == _DATA_LOCATION:
@@ -105,8 +120,15 @@ def _extent(file: BinaryIO, tensor: Field) -> Iterator[Extent]:
             pair = {part.number: _read(file, part) for part in fields(file, field.start, field.end)}
             entries[pair.get(1)] = pair.get(2, b"")
     if external and b"location" in entries:
-        length = int(entries.get(b"length", 0)) or None
-        yield Extent(os.fsdecode(entries[b"location"]), int(entries.get(b"offset", 0)), length)
+        offset, length = int(entries.get(b"offset", 0)), int(entries.get(b"length", 0)) or None
+        yield Extent(os.fsdecode(entries[b"location"]), offset, length, in_main_graph)
+
+
+def _compiled_file(file: BinaryIO, attribute: Field) -> Iterator[str]:
+    if attribute.end - attribute.start <= _LONGEST_PATH:
+        parts = {part.number: _read(file, part) for part in fields(file, *attribute[1:])}
+        if parts.get(_NAME) == _COMPILED:
+            yield parts.get(_STRING, b"").decode(errors="replace")
 
 
 def _read(file: BinaryIO, field: Field) -> bytes:

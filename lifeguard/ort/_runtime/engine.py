@@ -1,27 +1,30 @@
 """An OrtSession as the value of a handle, and the calls that run it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from ctypes import c_void_p
+from ctypes import byref, c_char_p, c_void_p
 from typing import Any
 
 import numpy as np
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from lifeguard._loading.heap import Footprint
 
-from .._backend.call import Call, Feed, Names
+from .._backend.call import DENORMAL_AS_ZERO, LOG_FATAL_ONLY, SHRINK_ARENA, Call, Feed, Names
 from .._backend.runner import Engine
 from .._model import damage
+from .._model.private import ExternalData
 from .._model.size import stored_size
-from .api import result_of
+from .api import held, result_of
 from .call import fast_run, run
 from .env import Env
 from .model import Argument, Options, arguments, cancel_load, create_session
 from .tensors import NUMERIC, Array, packed
 
 _BORROW_BYTES = "session.use_ort_model_bytes_directly"
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class NativeCall(Call):
@@ -31,8 +34,6 @@ class NativeCall(Call):
     go back unharmed. Otherwise both are using them, and the second to finish releases them.
     `interrupt` can win only under the call's lease, so the engine is there.
     """
-
-    __slots__ = ("_options", "_users")
 
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
         if run_options is not None:
@@ -45,7 +46,6 @@ class NativeCall(Call):
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise TypeError(f"input_feed must be a mapping, not {type(input_feed).__name__}")
         self.output_names, self.input_feed = output_names, input_feed
-        self.run_options, self.stopped = None, False
         self._options: list[tuple[NativeEngine, int]] = []
         self._users = [None]  # besides the last
 
@@ -89,7 +89,8 @@ class NativeEngine(Engine):
     call_type = NativeCall
 
     def __init__(self, env: Env, name: str, executor: Executor | None) -> None:
-        self.env, self.name, self.executor = env, name, executor
+        super().__init__(name)
+        self.env, self.executor = env, executor
         self.pointer = c_void_p()
         self.spare_options: list[int] = []
         self._run_options: set[int] = set()  # all that exist, spare or not
@@ -100,20 +101,29 @@ class NativeEngine(Engine):
 
     def load(self, model: str | bytes, options: Options) -> None:
         api = self.env.api
-        assert self.env.pointer is not None
+        self.flushes_denormals = options.config.get(DENORMAL_AS_ZERO) == "1"
         if isinstance(model, bytes) and options.config.get(_BORROW_BYTES) == "1":
             self._model = model
         self._footprint = Footprint()
         try:
-            create_session(api, self.env.pointer, model, options, self.pointer, self._load_options)
+            self._create(model, options)
         except Exception as error:
-            damage.explain(error, model)
+            if "CreateEnvWithGlobalThreadPools" in str(error):
+                raise RuntimeError(
+                    "another package has already made this library's one OrtEnv, and with no "
+                    "thread pool to share. Make the Runtime before using that package, give it a "
+                    "copy of the library, or use lifeguard.ort.InferenceSession"
+                ) from error
+            damage.explain(error, model, data_is_beside=_DATA_FOLDER not in options.config)
             raise
         finally:
             size = 0
             with contextlib.suppress(OSError):
                 size = stored_size(model) if self.pointer else 0
             self._footprint.settle(size)
+        created = result_of(api.CreateAllocator, self.pointer, api.cpu)
+        with held(created, api.ReleaseAllocator, "OrtAllocator") as arena:
+            api.AllocatorFree(arena, result_of(api.AllocatorAlloc, arena, 1))  # see SHRINK_ARENA
         self.inputs = arguments(api, self.pointer, "Input")
         self.outputs = arguments(api, self.pointer, "Output")
         self.initializers = arguments(api, self.pointer, "OverridableInitializer")
@@ -124,6 +134,27 @@ class NativeEngine(Engine):
         # The names of a feed that needs no further checks, if there is such a feed.
         numeric = all(map(_is_numeric, self.inputs.values()))
         self._usual_feed = self.inputs.keys() if numeric else None
+
+    def _create(self, model: str | bytes, options: Options) -> None:
+        env = self.env
+        assert env.pointer is not None
+        folder = options.config.get(_DATA_FOLDER)
+        data = ExternalData(model, folder)
+        with contextlib.ExitStack() as stack:
+            if data.locations:
+                model = stack.enter_context(data.in_a_folder())
+                config = {key: text for key, text in options.config.items() if key != _DATA_FOLDER}
+                options = dataclasses.replace(options, config=config)
+            create_session(env.api, env.pointer, model, options, self.pointer, self._load_options)
+
+    def shrink_arena(self) -> None:
+        api, name = self.env.api, c_char_p(self._all_outputs[0].encode())
+        with held(result_of(api.CreateRunOptions), api.ReleaseRunOptions, "RunOptions") as options:
+            api.AddRunConfigEntry(options, *map(str.encode, SHRINK_ARENA))
+            api.RunOptionsSetRunLogSeverityLevel(options, LOG_FATAL_ONLY)
+            api.RunOptionsSetTerminate(options)
+            with contextlib.suppress(Fail, InvalidArgument):  # the second if it has no arena
+                api.Run(self.pointer, options, None, None, 0, byref(name), 1, byref(c_void_p()))
 
     def cancel_load(self) -> None:
         cancel_load(self.env.api, self._load_options)
@@ -147,6 +178,7 @@ class NativeEngine(Engine):
         for options in self._run_options.copy():
             self.release_options(options)
         self._model = None
+        self.overriders.clear()
         if self._footprint is not None:
             self._footprint.give_back(wait=not self._interrupted)
 

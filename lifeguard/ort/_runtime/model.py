@@ -92,7 +92,7 @@ def arguments(api: Api, session: c_void_p, side: str) -> dict[str, Argument]:
     for index in range(result_of(get_count, session, kind=c_size_t)):
         text = result_of(get_name, session, index, api.allocator)
         with held(text, lambda text: api.AllocatorFree(api.allocator, text), "name"):
-            name = ctypes.string_at(text).decode()
+            name = ctypes.string_at(text).decode(errors="replace")
         with held(result_of(get_type, session, index), api.ReleaseTypeInfo, "OrtTypeInfo") as info:
             found[name] = _describe(api, name, info)
     return found
@@ -108,7 +108,7 @@ def _describe(api: Api, name: str, type_info: int) -> Argument:
     symbols = (c_char_p * len(sizes))()
     api.GetSymbolicDimensions(info, symbols, len(symbols))
     shape = [
-        size if size >= 0 else symbol.decode() or None
+        size if size >= 0 else symbol.decode(errors="replace") or None
         for size, symbol in zip(sizes, symbols, strict=True)
     ]
     element_name = _ELEMENT_NAMES.get(element, f"element type {element}")

@@ -2,18 +2,16 @@
 
 from lifeguard import Handle
 
-from .._backend.runner import Session
-from .engine import NativeCall, NativeEngine
+from .._backend.runner import Reference, Session
+from .engine import NativeEngine
 from .model import Argument
 
 
 class RuntimeSession(Session):
     """What `Runtime.session` returns."""
 
-    _call_type = NativeCall
-
     def __init__(self, handle: Handle[NativeEngine], engine: NativeEngine) -> None:
-        self._handle, self._engine, self._executor = handle, engine, engine.executor
+        self._reference, self._engine = Reference(handle, engine), engine
 
     def get_inputs(self) -> list[Argument]:
         """The inputs that a run must be fed."""

@@ -1,0 +1,119 @@
+"""A session, and a run in a queue, do not change when a file or the caller's array does."""
+
+import asyncio
+import os
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from lifeguard.ort import InferenceSession
+from tests.ort import models
+from tests.ort.models import ZERO, X
+from tests.waiting import LIMIT
+
+TRUE = {"x": np.array(True)}
+
+
+def in_a_subgraph():
+    def branch(name):
+        weights = numpy_helper.from_array(np.ones(25_000, "f"), f"{name} weights")
+        node = helper.make_node("Abs", [weights.name], [name])
+        return helper.make_graph([node], name, [], [models.tensor(name, None)], [weights])
+
+    return models.build(
+        [helper.make_node("If", ["x"], ["y"], then_branch=branch("a"), else_branch=branch("b"))],
+        [models.tensor("x", [], TensorProto.BOOL)],
+        [models.tensor("y", None)],
+    )
+
+
+def overwrite(path):
+    with open(path, "r+b") as file:
+        file.write(bytes(path.stat().st_size))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there ONNX Runtime may read the file instead")
+def test_control_a_stock_session_changes_with_its_external_data(tmp_path):
+    path = models.save_external(models.layers(), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(path)
+    overwrite(tmp_path / "weights.bin")
+    assert session.run(None, ZERO)[0].min() == 0
+
+
+@pytest.mark.parametrize("as_bytes", [False, True], ids=["path", "bytes"])
+@pytest.mark.parametrize(
+    ("model", "feed"), [(models.layers(), ZERO), (in_a_subgraph(), TRUE)], ids=["main", "subgraph"]
+)
+def test_overwritten_external_data(load, tmp_path, monkeypatch, model, feed, as_bytes):
+    path = models.save_external(model, tmp_path / "model.onnx")
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.chdir(tmp_path)
+    unfolded = {"graph_optimization_level": 0}
+    if load is InferenceSession:
+        unfolded = {"sess_options": onnxruntime.SessionOptions()}
+        level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        unfolded["sess_options"].graph_optimization_level = level
+    with load(path.read_bytes() if as_bytes else path, **unfolded) as session:
+        if load is InferenceSession:
+            session.set_providers(["CPUExecutionProvider"])
+            assert session._model_path == (None if as_bytes else str(path))
+        overwrite(tmp_path / "weights.bin")
+        assert session.run(None, feed)[0].min() == 1
+        assert sys.platform == "win32" or not os.listdir(temporary)
+
+
+def test_data_outside_the_models_folder_is_refused_as_stock_refuses_it(load, tmp_path):
+    path = models.save_external(models.layers(), tmp_path / "model.onnx")
+    (inner := tmp_path / "inner").mkdir()
+    (tmp_path / "weights.bin").rename(tmp_path / "data.bin")
+    (inner / "model.onnx").write_bytes(path.read_bytes().replace(b"weights.bin", b"../data.bin"))
+    try:
+        onnxruntime.InferenceSession(inner / "model.onnx")
+    except Exception as stock:
+        with pytest.raises(type(stock)):
+            load(inner / "model.onnx")
+    else:
+        pytest.skip("this onnxruntime reads any file that a model names")
+
+
+def test_an_initializer_is_copied_once_for_all_its_sessions():
+    weights, options = np.full(25_000, 3, "f"), onnxruntime.SessionOptions()
+    options.add_initializer("w0", onnxruntime.OrtValue.ortvalue_from_numpy(weights))
+    stock = onnxruntime.InferenceSession(models.layers(), options)
+    with (
+        InferenceSession(models.layers(), options) as first,
+        InferenceSession(models.layers(), options) as second,
+    ):
+        weights[:] = 5
+        assert [each.run(None, ZERO)[0][0] for each in (first, second, stock)] == [3, 3, 5]
+        calls = [each._reference.engine.recipe.options.calls[0] for each in (first, second)]
+        assert len({arguments[1].data_ptr() for _, arguments, _ in calls}) == 1
+
+
+@pytest.mark.parametrize("kind", ["array", "list", "value"])
+def test_a_queued_run_has_the_inputs_as_they_were(load, kind):
+    x = X.tolist() if kind == "list" else X.copy()
+    is_value = kind == "value" and load is InferenceSession
+    feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(x) if is_value else x}
+    refilled = threading.Event()
+    with load(models.tiny()) as session, ThreadPoolExecutor(1) as executor:
+        executor.submit(refilled.wait, LIMIT)
+        future, coroutine = session.submit(None, feed, executor=executor), session.arun(None, feed)
+        x[0][:] = [9] * 4
+        refilled.set()
+        np.testing.assert_array_equal([future.result(LIMIT), asyncio.run(coroutine)], [[2 * X]] * 2)
+
+
+def test_run_async_has_the_inputs_as_they_were(tiny):
+    x, futures = X.copy(), [Future() for _ in range(50)]
+    for number, future in enumerate(futures):
+        x[:] = number
+        tiny.run_async(None, {"x": x}, lambda y, future, _: future.set_result(y[0][0, 0]), future)
+    assert [future.result(LIMIT) for future in futures] == list(range(0, 100, 2))
