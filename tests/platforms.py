@@ -67,7 +67,7 @@ _WINDOWS = {
 }
 
 _WINE = {
-    "Trio needs a socket control that Wine 8 lacks": ["*trio*"],
+    "Trio needs a socket control that Wine 8 lacks": ["*trio*", "soak/*"],
     "ProcessPoolExecutor hangs on its own pipe in Wine 8": ["*test_a_process_pool_says*"],
 }
 
