@@ -193,4 +193,4 @@ class Proxy(Kind):
         self.subject.perform(call)
 
 
-KINDS = [Handle, Scope, Slot, ThreadPool, Session, Proxy]
+KINDS = [Handle, Scope, Slot, Cache, ThreadPool, Session, Proxy]

@@ -27,6 +27,7 @@ CLOSEABLES = {
     "Handle": lambda: Handle(1, None),
     "Scope": Scope,
     "Slot": lambda: Slot(Handle(1, None)),
+    "Cache": lambda: Cache(str, budget=1),
     "ThreadPool": lambda: ThreadPool(1),
     "proxy": lambda: lifeguard.proxy(Thing()),
 }
@@ -94,6 +95,13 @@ def test_a_lease_or_call_that_need_not_wait_is_a_trio_checkpoint(lock):
             assert is_a_checkpoint(partial(lifeguard.acall, target, str))
 
 
+def test_a_caches_miss_hit_and_reload_are_trio_checkpoints():
+    with Cache(str, budget=2) as cache:
+        assert is_a_checkpoint(partial(enter, cache.alease(1)))
+        assert is_a_checkpoint(partial(enter, cache.alease(1)))
+        assert is_a_checkpoint(partial(cache.areload, 1))
+
+
 def test_ashutdown_is_a_trio_checkpoint():
     code = """
         import lifeguard
@@ -107,7 +115,7 @@ def test_control_a_bare_coroutine_is_no_trio_checkpoint():
     assert not is_a_checkpoint(partial(enter, contextlib.nullcontext()))
 
 
-def test_in_a_cancelled_scope_alease_takes_nothing_and_aclose_still_closes(gone):
+def test_in_a_cancelled_trio_scope_alease_takes_nothing_and_aclose_still_closes(gone):
     async def main():
         with trio.CancelScope() as scope:
             scope.cancel()
