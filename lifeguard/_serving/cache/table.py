@@ -296,7 +296,8 @@ class Table(Crowd):
         entry.waits.clear()
         for wait in waits:
             wait.answer(error)
-        if not waits:
+        # A close that came during this update has ended the waits, and may be why the load failed.
+        if not waits and not self.handle.closed:
             message = f"the load of {entry.row.label} failed after its callers had stopped waiting"
             self.jobs.add(partial(log, message, error))
 
