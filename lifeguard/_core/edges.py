@@ -33,7 +33,7 @@ from .._gate.terms import (
     TRANSFERRED,
     Reentered,
 )
-from .._platform.interrupts import always, require_stack
+from .._platform.interrupts import always, require_stack, work_off
 from .close import close_logging_errors
 from .collector import as_collector
 from .holders import describe
@@ -306,10 +306,18 @@ def _pass_on_off_loop(node: Node) -> None:
 
 def _pass_on_lock(node: Node) -> None:
     """A node takes its new owner's Lock, as a new child does, from its next lease on."""
-    if node.lock is None and node.owner is not None and node.owner.lock is not None:
-        for each in owned([node]):
-            if not each.is_share:
-                each.take_lock_of(each.owner)
-            for share in each.dependants():
-                if share.is_share and share.resource is each:
-                    share.take_lock_of(each)
+    if node.lock is not None or node.owner is None:
+        return
+    lockless = [node]
+
+    def take_lock(each: Node) -> None:
+        each.take_lock_of(_source_of_lock(each))
+        if each.lock is not None:
+            heirs = [other for other in each.dependants() if _source_of_lock(other) is each]
+            lockless.extend(heir for heir in heirs if heir.lock is None)
+
+    work_off(lockless, take_lock)
+
+
+def _source_of_lock(node: Node) -> Any:
+    return node.resource if node.is_share else node.owner

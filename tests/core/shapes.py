@@ -288,6 +288,24 @@ def transfers_in_a_chain_off_the_loop(n: int, order: Order) -> None:
             handle.transfer(to=to)
 
 
+@in_both_orders
+def transfers_in_a_chain_with_locks(n: int, order: Order) -> None:
+    for lock in lifeguard.Lock(), lifeguard.Limit(2):
+        handles = [new(lock=lock if index % 2 else None) for index in range(n)]
+        for to, handle in order([*pairwise(handles)]):
+            handle.transfer(to=to)
+        handles[0].close()
+
+
+@shape
+def transfers_of_many_handles_from_one_recipient_to_another(n: int) -> None:
+    with new() as library, new() as one, new() as other:
+        handles = many(n, needs=[library])
+        for to in one, other:
+            for handle in handles:
+                handle.transfer(to=to)
+
+
 @shape
 def transfers_within_a_slots_version(n: int) -> None:
     version = new()
