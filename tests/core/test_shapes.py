@@ -155,3 +155,28 @@ def test_a_need_that_no_longer_depends_on_the_last_recipient_outlasts_it(gone):
             font.transfer(to=other)
         assert gone == []
     assert gone == ["sheet", "document", "other"]
+
+
+def test_each_call_keeps_just_what_was_replaced_during_it_whatever_branches_it_takes():
+    with Handle(1, None) as handle:
+        for seed in range(100):
+            rng = random.Random(seed)
+            handle.keep("key", thing := Thing())
+            alive, leases = [], []  # each lease with how many had been replaced as its call began
+            for _ in range(30):
+                step = rng.choice(["lease", "branch", "release", "replace"]) if leases else "lease"
+                if step == "lease":
+                    leases.append((handle.lease(), len(alive)))
+                elif step == "branch":
+                    trunk, began = rng.choice(leases)
+                    leases.append((trunk.branch(), began))
+                elif step == "release":
+                    leases.pop(rng.randrange(len(leases)))[0].release()
+                else:
+                    alive.append(weakref.ref(thing))
+                    handle.keep("key", thing := Thing())
+                oldest = min((began for _, began in leases), default=len(alive))
+                reachable = [index >= oldest for index in range(len(alive))]
+                assert [each() is not None for each in alive] == reachable, seed
+            for lease, _ in leases:
+                lease.release()

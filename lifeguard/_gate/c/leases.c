@@ -168,10 +168,16 @@ branch(Lease *lease, Lease *trunk)
     if (trunk->state != HELD || node->state > CLOSED || !is_usable(node)) {
         return 0;
     }
-    ring_append(&node->leases, &lease->on_node);
+    if (trunk->kept != NULL && trunk->generation == generation) {
+        /* It shares the trunk's list, and so its place among the lists that `replace` has linked. */
+        ring_insert_after(&trunk->on_node, &lease->on_node);
+        lease->kept = Py_NewRef(trunk->kept);
+    }
+    else {
+        ring_append(&node->leases, &lease->on_node);
+    }
     hold(lease);
     lease->call = trunk->call;
-    lease->kept = Py_XNewRef(trunk->kept);
     if (trunk->place == BYPASSED) {
         lease->place = BYPASSED;
     }

@@ -43,7 +43,8 @@ def branch(lease: LeaseRecord, trunk: LeaseRecord) -> bool:
         return False
     node._leases[lease] = None
     hold(lease)
-    lease.call, lease.kept = trunk.call, trunk.kept  # the call may still reach those objects
+    lease.call = trunk.call
+    lease.kept_before = [trunk.kept, trunk.kept_before] if trunk.kept else trunk.kept_before
     if lock is not None and not lock._reentrant:
         lock._inherit()
         if trunk in lock._granted:
@@ -112,9 +113,9 @@ def end(lease: LeaseRecord, keep_lock: bool = False) -> None:
         if node is not None and (node._state == OPEN or not node._count):
             wake(node._waiters, aside=lease.role == CALLBACK)
         wake(lease.waiters)
-    if lease.kept and not keep_lock:
-        let_go(lease.kept)
-        lease.kept = []
+    if (lease.kept or lease.kept_before) and not keep_lock:
+        let_go(lease.kept, lease.kept_before)
+        lease.kept, lease.kept_before = [], None
 
 
 @adds

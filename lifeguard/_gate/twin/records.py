@@ -202,5 +202,6 @@ class LeaseRecord:
         self.call: object = None  # shared by a leader and its branches
         self.note: Any = None
         self.kept: list[object] = []  # replaced objects that it could still reach
+        self.kept_before: object = None  # those that its call could reach before this branch
         self.waiters: dict[Hashable, Wake] = {}
         self.lease: Callable[[], Any] = type(None)  # a weak reference to the user's side
