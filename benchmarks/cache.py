@@ -5,6 +5,7 @@ import random
 import time
 import timeit
 from collections.abc import Iterator
+from functools import partial
 
 # First, so that it turns telemetry off before onnxruntime loads.
 from lifeguard.ort import InferenceSession
@@ -49,6 +50,9 @@ def measure() -> Iterator[Row]:
     for entries in 10, 1000:
         name = f"a miss that evicts, among {entries:,} entries, besides the load"
         yield Row(name, "", miss_time(entries) * 1e3, unit=" ms")
+    for name, work in ("entries, each evicted once", churn), ("keys that wait at once", crowd):
+        value, detail = ratio(partial(cpu_time, work, 2000), partial(cpu_time, work, 200), 3)
+        yield Row(f"2,000 {name}", "200", value, 20, 10, detail=detail)
 
 
 def hit_rate(trace, places):
@@ -139,3 +143,27 @@ def miss_time(entries, number=200):
         for key in range(entries, entries + number):
             cache.lease(key).release()
         return (time.perf_counter() - began) / number
+
+
+def cpu_time(work, keys):
+    began = time.process_time()
+    work(keys)
+    return time.process_time() - began
+
+
+def churn(entries):
+    with filled(entries) as cache:
+        for key in range(entries, 2 * entries):
+            cache.lease(key).release()
+
+
+def crowd(keys):
+    async def request(cache, key):
+        async with cache.alease(key):
+            await asyncio.sleep(0)
+
+    async def main():
+        async with Cache(str, budget=4, size=lambda key: 1) as cache:
+            await asyncio.gather(*(request(cache, key) for key in range(keys)))
+
+    asyncio.run(main())

@@ -51,6 +51,11 @@ def value_type(handle: Handle[Any]) -> type:
 on_release: Callable[[Lease[Any], None, Callable[[], object]], None] = gate.watch
 
 
+def on_close(handle: Handle[Any], function: Callable[[], object]) -> None:
+    """The same for the close of a handle. Test `handle.closed` afterwards."""
+    gate.watch(handle._node, function, function)
+
+
 def wake_on_close(wait: Wait, handle: Handle[Any]) -> None:
     """Call it in each look, before testing `handle.closed`."""
     wait.watch(handle._node)

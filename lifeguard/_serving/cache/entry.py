@@ -33,6 +33,7 @@ from ..._core.version import (
     is_needed_from_outside,
     is_part_of,
     make_version,
+    on_close,
     on_release,
     retire_version,
     tie_to,
@@ -94,15 +95,13 @@ class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
         "_borrowed", "_closer", "_dismissal", "_handles", "_is_released", "_leases", "_notify",
-        "asked_at", "contents", "expected_until", "given", "has_job", "idle_limit", "is_dismissed",
+        "asked_at", "contents", "expected_until", "has_job", "idle_limit", "is_dismissed",
         "is_loaded",
         "last_busy", "nested", "row", "serial", "since", "size", "sizings", "stage", "usage",
         "waits", "wanted_since", "worker",
     )  # fmt: skip
 
-    # These exist once it has loaded.
-    contents: Handle[Any]
-    given: Handle[Any]  # the handle that `load` returned, or else the contents
+    contents: Handle[Any]  # once it has loaded
 
     def __init__(self, row: Row, usage: Usage, notify: Callable[[Entry], object]) -> None:
         """`notify(entry)` has the tables look at it again. It never blocks."""
@@ -160,7 +159,7 @@ class Entry:
             return results[0]
 
         try:
-            self.contents = self.given = adopt(build, close=id, name=room.name, owner=room)
+            self.contents = adopt(build, close=id, name=room.name, owner=room)
             make_version(self.contents)
             # A close may come at any time, and must not destroy the contents under this thread.
             lease = self.contents.lease()
@@ -179,15 +178,20 @@ class Entry:
         handle = find_handle(result)
         if handle is None:
             return
+        on_close(handle, self._result_closed)
         if handle.closed:
             raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
-        self.given = handle
         if not is_part_of(handle, self.contents):
             tie_to(handle, self.contents, room)
             self._handles.append(handle)
             self._closer = Handle(
                 result, _close_result, name=room.name, owner=self.contents, warn=False
             )
+
+    def _result_closed(self) -> None:
+        """If its user or an owner of its own did that, the next lease loads the key again."""
+        self.dismiss("replaced")
+        self._notify(self)
 
     def _refuse_kept_leases(self) -> None:
         """A close waits for all leases before it destroys any entry, so it would never end."""

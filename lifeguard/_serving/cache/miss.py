@@ -17,6 +17,8 @@ from .entry import Entry, working_for
 from .stats import describe_occupants
 from .table import Table
 
+_LOOKS_A_SECOND = 100
+
 
 class Miss(Wait):
     """`take` and `atake` return the lease, or None for a reload."""
@@ -100,6 +102,10 @@ class Miss(Wait):
                 table.leave(self, is_answered=True)
                 self._join()
         return True
+
+    def pause(self) -> float:
+        """The more there are, the less often each looks unasked, or that would be all the work."""
+        return max(super().pause(), len(self._table.waits) / _LOOKS_A_SECOND)
 
     def end(self) -> None:
         self._has_ended = True

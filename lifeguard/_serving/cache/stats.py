@@ -13,6 +13,8 @@ from .table import Table
 
 State: TypeAlias = Literal["waiting", "loading", "ready", "closing"]
 
+_DESCRIBED = 20  # entries in one message
+
 
 @dataclass(frozen=True)
 class EntryStats:
@@ -61,11 +63,14 @@ def collect(table: Table) -> CacheStats:
 
 def describe_occupants(table: Table) -> str:
     lines = []
-    for entry in table.room.charged.copy():
+    largest_first = sorted(table.room.charged.copy(), key=lambda entry: -entry.size)
+    for entry in largest_first[:_DESCRIBED]:
         leases, state = _leases_of(entry), _state_of(entry, table)
         is_kept = entry.is_closed and not leases
         reason = "a share, a view or a call keeps it" if is_kept else f"leases: {leases}"
         lines.append(f"\n  {entry.row.label}, of size {plain(entry.size)}, is {state}; {reason}")
+    if len(largest_first) > _DESCRIBED:
+        lines.append(f"\n  and {len(largest_first) - _DESCRIBED} more")
     return "".join(lines)
 
 

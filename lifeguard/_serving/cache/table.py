@@ -101,7 +101,7 @@ class Table(Crowd):
             self._post(self._remove_if_empty, wait.row)
             return
         entry.waits.pop(wait, None)
-        if not is_answered or self.room.queue or entry.stage == "leaving":
+        if not is_answered or self.room.queue or entry.is_dismissed:
             self._post(self._review, entry)
 
     def evict(self, entry: Entry) -> bool:
@@ -204,8 +204,6 @@ class Table(Crowd):
             row.usage = self.victims.policy.recall(row.hash)
         if row.ready is not None and row.ready.is_dismissed:
             self._stop_serving(row.ready)
-        elif row.ready is not None and row.ready.given.closed:  # by its user, or its own owner
-            self._evict(row.ready, "replaced")
 
         if wait.is_reload:  # it shares no load that has begun, which may have read an old file
             entry = row.queued
@@ -317,7 +315,7 @@ class Table(Crowd):
         for wait in entry.unserved():
             wait.answer()
         self._answer_reloads(row)
-        self._expire_if_idle(entry)
+        self._review(entry)
         self._enqueue(row.queued)
 
     def _answer_reloads(self, row: Row) -> None:
