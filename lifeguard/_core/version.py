@@ -7,14 +7,16 @@ and so be left with its destructors, which therefore never run on an event loop.
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from .._gate import Lease, gate
 from .._gate.holder import Holder
-from .._gate.terms import CALL, CYCLE, DONE, NEED
+from .._gate.terms import CALL, CLEANUP, CYCLE, DONE, NEED
+from .._platform.interrupts import always
 from .close import retire
 from .handle import Handle
-from .node import Node, owned
+from .node import Node, owned, release_all
 from .wait import Wait
 
 _FEW = 16
@@ -85,6 +87,18 @@ def is_part_of(handle: Handle[Any], version: Handle[Any]) -> bool:
     while node is not None and node is not version._node:
         node = node.owner
     return node is not None
+
+
+def using_parts(version: Handle[Any], work: Callable[[], object]) -> None:
+    """Call `work` with the right to lease all that a closed version owns and has not destroyed."""
+    pins: list[Any] = []
+
+    def pin_then_work() -> None:
+        for node in owned([version._node]):
+            pins.append(gate.admit(node, CLEANUP))
+        work()
+
+    always(pin_then_work, partial(release_all, pins))
 
 
 def tie_to(handle: Handle[Any], version: Handle[Any], outer: Handle[Any]) -> None:

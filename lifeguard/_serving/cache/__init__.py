@@ -7,6 +7,7 @@
     room      the budget, and the queue for it
     victims   which entries to evict; `policy` guesses which key will be needed last
     entry     one version of a key: its handles, its load and its leases
+    outcome   closing what a load returned, and keeping what it raised
     jobs      the threads on which `size`, `load` and destructors run
     settings  the arguments; `keys` names a key in messages
 

@@ -1,7 +1,7 @@
 """One version of a key. Its handles leave all the ordering to the core:
 
     cache
-     └── room             made as the load begins; its destructor gives the entry's size back
+     └── room             made as the load begins; its destructor gives back size and memory
           └── contents    from `adopt`: a version that drains, and what callers lease
                └── all that `load` made
 
@@ -12,9 +12,8 @@ is taken for as long as a share, a view or a call keeps any part from being dest
 from __future__ import annotations
 
 import itertools
-import traceback
+import operator
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from math import inf
@@ -23,7 +22,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from weakref import ref
 
 from ..._calls import call
-from ..._core.arguments import RUNS_LATER
+from ..._core.exit import exiting
 from ..._core.handle import Handle
 from ..._core.leases import holder_of
 from ..._core.node import find_handle
@@ -37,11 +36,14 @@ from ..._core.version import (
     on_release,
     retire_version,
     tie_to,
+    using_parts,
 )
 from ..._errors import ClosedError
 from ..._gate import Lease
+from ..._platform.heap import Footprint
 from ..adopt import adopt
 from .keys import label_of
+from .outcome import clear_frames, close_result, own_close
 from .policy import Usage
 from .settings import Size
 
@@ -137,18 +139,22 @@ class Entry:
         name = f"{self.row.label} in {cache.name}"
         try:
             with cache.lease():  # a handle that is made after its owner's destruction is leaked
-                room = Handle(self, Entry._release, name=name, owner=cache, warn=False)
+                room = Handle(
+                    Footprint(), self._release, name=f"room for {name}", owner=cache, warn=False
+                )
                 self._handles.append(room)
-            call(room, lambda _: self._fill(load, room))
+            call(room, partial(self._fill, load, name, room))
         except BaseException as error:
-            _clear_frames(error)
+            clear_frames(error)
             raise
         finally:
             self._borrowed.clear()
         self.last_busy = self.since = monotonic()
         self.is_loaded = True
 
-    def _fill(self, load: Callable[[Any], object], room: Handle[Any]) -> None:
+    def _fill(
+        self, load: Callable[[Any], object], name: str, room: Handle[Any], footprint: Footprint
+    ) -> None:
         results: list[object] = []
 
         def build() -> object:
@@ -159,34 +165,38 @@ class Entry:
             return results[0]
 
         try:
-            self.contents = adopt(build, close=id, name=room.name, owner=room)
+            self.contents = adopt(build, close=id, name=name, owner=room)
             make_version(self.contents)
             # A close may come at any time, and must not destroy the contents under this thread.
             lease = self.contents.lease()
         except BaseException:
             if results:
-                _close_result(results[0])
+                close_result(results[0])
             raise
+        finally:
+            footprint.settle()
         with lease as result:
             self._take_result(result, room)
 
     def _take_result(self, result: object, room: Handle[Any]) -> None:
-        """`adopt` leaves out a handle that has an owner, is from another thread, or is a Library.
+        """Have the result closed first of all, since its `close` may use what `load` made.
 
-        As the result, it is the entry's to close all the same.
+        `adopt` leaves out a handle that has an owner, is from another thread, or is a Library. As
+        the result, it is the entry's to close all the same.
         """
-        handle = find_handle(result)
-        if handle is None:
-            return
-        on_close(handle, self._result_closed)
-        if handle.closed:
-            raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
-        if not is_part_of(handle, self.contents):
-            tie_to(handle, self.contents, room)
+        handle, contents = find_handle(result), self.contents
+        is_foreign = handle is not None and not is_part_of(handle, contents)
+        if is_foreign:
+            tie_to(handle, contents, room)
             self._handles.append(handle)
-            self._closer = Handle(
-                result, _close_result, name=room.name, owner=self.contents, warn=False
-            )
+        if is_foreign or own_close(result) is not None:
+            close = partial(using_parts, contents, partial(close_result, result))
+            name = f"close of {contents.name}"
+            self._closer = Handle(close, operator.call, name=name, owner=contents, warn=False)
+        if handle is not None:
+            on_close(handle, self._result_closed)
+            if handle.closed:
+                raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
 
     def _result_closed(self) -> None:
         """If its user or an owner of its own did that, the next lease loads the key again."""
@@ -311,10 +321,12 @@ class Entry:
         """Whether its calls have ended, and only a share or a view from outside keeps it."""
         return not self.calls() and is_needed_from_outside(self._handles[:])
 
-    def _release(self) -> None:
+    def _release(self, footprint: Footprint) -> None:
         """The room's destructor, which the collector may be running."""
         self._is_released = True
         self._notify(self)
+        if not exiting():
+            footprint.give_back(wait=False)
 
     def is_destroyed(self) -> bool:
         """The flag comes first, but Ctrl-C can end a destructor before its first line."""
@@ -324,24 +336,3 @@ class Entry:
 
     def _on_time(self) -> None:
         self._notify(self)
-
-
-def _close_result(result: object) -> None:
-    handle = find_handle(result)
-    if handle is not None and not handle.closed:
-        retire_version(handle)
-
-
-def _clear_frames(error: BaseException) -> None:
-    """A caller may keep the error, which must not keep a half-built model through its traceback."""
-    errors, seen = [error], {id(error)}
-    for each in errors:
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            if not frame.f_code.co_flags & RUNS_LATER:  # clearing one of those would close it
-                with suppress(RuntimeError):  # it is still running
-                    frame.clear()
-        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-        for other in (each.__cause__, each.__context__, *members):
-            if other is not None and id(other) not in seen:
-                seen.add(id(other))
-                errors.append(other)
