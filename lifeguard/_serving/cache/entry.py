@@ -96,11 +96,34 @@ class Row:
 class Entry:
     # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
     __slots__ = (
-        "_borrowed", "_closer", "_dismissal", "_handles", "_is_released", "_leases", "_notify",
-        "asked_at", "contents", "expected_until", "has_job", "idle_limit", "is_dismissed",
+        "_borrowed",
+        "_closer",
+        "_dismissal",
+        "_handles",
+        "_is_released",
+        "_leases",
+        "_notify",
+        "asked_at",
+        "contents",
+        "expected_until",
+        "has_job",
+        "idle_limit",
+        "is_dismissed",
         "is_loaded",
-        "last_busy", "nested", "row", "serial", "since", "size", "sizings", "stage", "usage",
-        "waits", "wanted_since", "worker",
+        "is_stale",
+        "last_busy",
+        "nested",
+        "row",
+        "serial",
+        "since",
+        "size",
+        "sizings",
+        "stage",
+        "usage",
+        "waits",
+        "wanted_since",
+        "was_short",
+        "worker",
     )  # fmt: skip
 
     contents: Handle[Any]  # once it has loaded
@@ -116,13 +139,14 @@ class Entry:
         self.sizings = 0  # only the answer to the latest counts
         self.idle_limit = inf
         self.wanted_since = -inf  # when a load began to wait for its leases
+        self.was_short = False  # of room, with idle entries not enough
         self.has_job = False  # a job is closing it, and an update follows that
 
         # Written by callers and jobs too.
         self.waits: dict[Waiting, None] = {}
         self.worker: Holder | None = None  # who runs its job
         self.nested: dict[Waiting, None] = {}  # the waits that its job is in
-        self.is_loaded = self.is_dismissed = False
+        self.is_loaded = self.is_stale = self.is_dismissed = False
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
         self.asked_at = self.since = self.last_busy = monotonic()
 
@@ -200,8 +224,7 @@ class Entry:
 
     def _result_closed(self) -> None:
         """If its user or an owner of its own did that, the next lease loads the key again."""
-        self.dismiss("replaced")
-        self._notify(self)
+        self.is_stale = True
 
     def _refuse_kept_leases(self) -> None:
         """A close waits for all leases before it destroys any entry, so it would never end."""

@@ -134,6 +134,7 @@ class Plan:
         if self._shortfall(entry) > 0:
             self._evict(victims.idle(self._shortfall(entry), lambda other: other is not old))
         if self._shortfall(entry) > 0:
+            entry.was_short = True
             if not entry.waits:
                 self.dropped.append(entry)
                 return True

@@ -204,6 +204,8 @@ class Table(Crowd):
             row.usage = self.victims.policy.recall(row.hash)
         if row.ready is not None and row.ready.is_dismissed:
             self._stop_serving(row.ready)
+        elif row.ready is not None and row.ready.is_stale:
+            self._evict(row.ready, "replaced")
 
         if wait.is_reload:  # it shares no load that has begun, which may have read an old file
             entry = row.queued
@@ -340,8 +342,11 @@ class Table(Crowd):
     def _review(self, entry: Entry) -> None:
         """Act on whatever has changed about an entry. Doing so twice does no harm."""
         if entry.stage == "queued" and not entry.waits:
-            self.room.note_unwanted(entry)
-        if entry.stage == "ready" and not entry.is_dismissed:
+            if entry.was_short:
+                self._drop(entry, None)
+            else:  # it still loads, if idle entries can make room for it
+                self.room.note_unwanted(entry)
+        elif entry.stage == "ready" and not entry.is_dismissed:
             self._expire_if_idle(entry)
         elif entry.stage in ("ready", "leaving"):
             self._evict(entry, "replaced")
