@@ -30,8 +30,9 @@ _PLAIN = (int, float)
 class Cache(Closeable, Generic[K, V]):
     """Loads resources on demand, and keeps as many as fit a budget.
 
-    `load(key)` is run as by `adopt`, on a thread of its own. `size(key)` is asked first, and is 1
+    `load(key)` is run as by `adopt`, on another thread. `size(key)` is asked first, and is 1
     by default. What is loading, loaded or not yet destroyed never adds up to more than `budget`.
+    If `measure(value)` later finds an entry larger than that, others are evicted until all fit.
     An entry that has had no lease for `idle` seconds, or `idle(key)`, is evicted.
     """
 
@@ -43,11 +44,12 @@ class Cache(Closeable, Generic[K, V]):
         *,
         budget: float,
         size: Callable[[K], float] | None = None,
+        measure: Callable[[V], float] | None = None,
         idle: float | Callable[[K], float | None] | None = None,
         name: str | None = None,
         owner: HandleLike | None = None,
     ) -> None:
-        self._settings = Settings(load, budget, size, idle)
+        self._settings = Settings(load, budget, size, measure, idle)
         self._name, self._owner = "Cache" if name is None else name, owner
         self._successors: dict[Table, tuple[Table, Handle[Table]]] = {}
         self._table, self._guard = self._open(owner)

@@ -43,7 +43,7 @@ from ..._gate import Lease
 from ..._platform.heap import Footprint
 from ..adopt import adopt
 from .keys import label_of
-from .outcome import clear_frames, close_result, own_close
+from .outcome import close_result, own_close
 from .policy import Usage
 from .settings import Size
 
@@ -105,6 +105,7 @@ class Entry:
         "_notify",
         "asked_at",
         "contents",
+        "estimate",
         "expected_until",
         "has_job",
         "idle_limit",
@@ -112,11 +113,14 @@ class Entry:
         "is_loaded",
         "is_stale",
         "last_busy",
+        "measure_due",
         "nested",
+        "reports_use",
         "row",
         "serial",
         "since",
         "size",
+        "sized_in",
         "sizings",
         "stage",
         "usage",
@@ -136,6 +140,9 @@ class Entry:
         # Written under the lock.
         self.stage: Stage = "sizing"
         self.size: Size = 0
+        self.estimate: Size = 0  # what `size(key)` said, which `measure` can only add to
+        self.sized_in = 0  # the number of the update that heard that
+        self.measure_due = inf  # the soonest that it may be measured again
         self.sizings = 0  # only the answer to the latest counts
         self.idle_limit = inf
         self.wanted_since = -inf  # when a load began to wait for its leases
@@ -147,6 +154,7 @@ class Entry:
         self.worker: Holder | None = None  # who runs its job
         self.nested: dict[Waiting, None] = {}  # the waits that its job is in
         self.is_loaded = self.is_stale = self.is_dismissed = False
+        self.reports_use = False  # the end of its next lease is a reason to measure it
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
         self.asked_at = self.since = self.last_busy = monotonic()
 
@@ -168,9 +176,6 @@ class Entry:
                 )
                 self._handles.append(room)
             call(room, partial(self._fill, load, name, room))
-        except BaseException as error:
-            clear_frames(error)
-            raise
         finally:
             self._borrowed.clear()
         self.last_busy = self.since = monotonic()
@@ -222,6 +227,13 @@ class Entry:
             if handle.closed:
                 raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
 
+    def measure(self, measure: Callable[[object, str], Size]) -> Size:
+        """A lease that ends from now on asks for another. So does a call that is still running."""
+        self.reports_use = True
+        if self.other_calls():
+            self.reports_use = False
+        return call(self.contents, lambda value: measure(value, self.row.label))
+
     def _result_closed(self) -> None:
         """If its user or an owner of its own did that, the next lease loads the key again."""
         self.is_stale = True
@@ -268,7 +280,8 @@ class Entry:
         release   removes the lease, then reads `wanted_since`
         """
         self.last_busy = monotonic()
-        if self._leases.pop(weak, inf) <= self.wanted_since:
+        if self._leases.pop(weak, inf) <= self.wanted_since or self.reports_use:
+            self.reports_use = False
             self._notify(self)
 
     def leases(self) -> list[tuple[Lease[Any], float]]:
@@ -279,6 +292,13 @@ class Entry:
     def calls(self) -> list[Holder | None]:
         """Who holds each lease, branch, and call on a part. None is queued work."""
         return holders_under(self._handles[:], only_calls=True)
+
+    def other_calls(self) -> dict[Hashable, Holder | None]:
+        """The holders of calls who hold none of `leases`, each under a name that can be hashed."""
+        calls = {_name(holder): holder for holder in self.calls()}
+        for lease, _ in self.leases():
+            calls.pop(_name(holder_of(lease)), None)
+        return calls
 
     def unserved(self) -> list[Waiting]:
         """Those who waited for it, and have yet to take their lease."""
@@ -359,3 +379,7 @@ class Entry:
 
     def _on_time(self) -> None:
         self._notify(self)
+
+
+def _name(holder: Holder | None) -> Hashable:
+    return None if holder is None else (holder.stack, id(holder.task))

@@ -1,7 +1,8 @@
 """The budget, and the queue for it. Only the holder of the lock changes any of this.
 
 An entry is charged its size before its load begins, and only if that much is free. It is refunded
-when its last destructor has returned. That is why the budget holds.
+when its last destructor has returned. That is why the budget holds. Only `measure` can take the
+total over it, and then nothing loads until enough has been evicted.
 
 Loads get room in order of arrival, or small ones could starve a large one. The exception is a load
 that cannot fit whatever is evicted, because its room is *blocked*: leased by a caller who is
@@ -60,6 +61,10 @@ class Room:
         self.used += entry.size
         self.charged[entry] = None
 
+    def resize(self, entry: Entry, size: Size) -> None:
+        self.used += size - entry.size
+        entry.size = size
+
     def refund(self, entry: Entry) -> None:
         del self.charged[entry]
         self.leaving.pop(entry, None)
@@ -94,24 +99,33 @@ class Plan:
 
     def make(self) -> None:
         room = self._room
+        is_over_budget = room.free < 0 and not self._evict_the_excess()
         short = None
         for entry in room.queue:
             if not self._find_room(entry):
                 short = entry
                 break
-        if short is None:
+        if short is None and not is_over_budget:
             room.victims.stop_watching()
-        else:
+        if short is not None:
             behind = [entry for entry in room.unwanted if entry.serial > short.serial]
             self.dropped += [entry for entry in behind if not entry.waits]
         for entry in [entry for entry in room.unwanted if entry.waits]:
             del room.unwanted[entry]
-        if short is not None or self._has_blocked_load:
+        if short is not None or is_over_budget or self._has_blocked_load:
             self.is_waiting = True
         if self._has_blocked_load:
             self._wake_blockers()
         elif short is None:
             room.suspects = []
+
+    def _evict_the_excess(self) -> bool:
+        """False if that has to wait for busy entries."""
+        self._look_at_leaving()
+        excess = -self._free - self._coming
+        if excess > 0:
+            self._evict(self._room.victims.idle_or_draining(excess, lambda _: True))
+        return self._free + self._coming >= 0
 
     def _look_at_leaving(self) -> None:
         if self._has_looked:

@@ -17,6 +17,7 @@ class Settings:
         load: Callable[[Any], object],
         budget: float,
         size: Callable[[Any], float] | None,
+        measure: Callable[[Any], float] | None,
         idle: float | Callable[[Any], float | None] | None,
     ) -> None:
         if not callable(load):
@@ -24,15 +25,21 @@ class Settings:
         check_function("load", load)
         if size is not None:
             check_function("size", size)
+        if measure is not None:
+            check_function("measure", measure)
         if callable(idle):
             check_function("idle", idle)
-        self.load, self._size = load, size
+        self.load, self._size, self._measure = load, size, measure
+        self.measures = measure is not None
         self.budget: Size | float = inf if _is_endless(budget) else _exact(budget, "budget")
         self._idle = idle if callable(idle) else seconds(idle, "idle")
         self.has_functions = size is not None or callable(idle)
 
     def size(self, key: object, label: str) -> Size:
         return 1 if self._size is None else _exact(self._size(key), f"size({label})")
+
+    def measure(self, value: object, label: str) -> Size:
+        return 0 if self._measure is None else _exact(self._measure(value), f"measure of {label}")
 
     def idle(self, key: object, label: str) -> float:
         return seconds(self._idle(key), f"idle({label})") if callable(self._idle) else self._idle

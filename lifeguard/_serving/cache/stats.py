@@ -41,7 +41,7 @@ class CacheStats:
 
 
 def collect(table: Table) -> CacheStats:
-    """`used` comes from one copy of one table, so it is never seen above the budget."""
+    """`used` comes from one copy of one table, so only `measure` can take it over the budget."""
     rows = [] if table.handle.closed else list(table.rows.copy().values())
     queued = [row.queued for row in rows]
     charged = table.room.charged.copy()

@@ -34,12 +34,14 @@ from ..._platform.stdlib import reentrant_mutex
 from ..._platform.timer import Later, timer
 from .entry import Entry, Reason, Row, Waiting, working_for
 from .jobs import Jobs
+from .outcome import clear_frames
 from .room import Plan, Room
 from .settings import Settings, Size, plain
 
 # Seconds between updates while loads wait for room. Some changes post no event, such as the end of
 # a call that has outlived its lease.
 _LOOK = 0.05
+_MEASURE_EVERY = 1.0  # seconds, at the most often, for each entry
 _SOONEST_EXPIRY = 0.01  # seconds; so that a short `idle` does not spin while an entry is busy
 
 
@@ -70,6 +72,7 @@ class Table(Crowd):
         self.room = Room(settings.budget)
         self.victims = self.room.victims
         self._removed: list[Row] = []  # still to be taken out of `rows`
+        self._updates = 0
         self._next_look = 0.0
 
         self._notify = (
@@ -101,7 +104,7 @@ class Table(Crowd):
             self._post(self._remove_if_empty, wait.row)
             return
         entry.waits.pop(wait, None)
-        if not is_answered or self.room.queue or entry.is_dismissed:
+        if not is_answered or self.room.queue or self.room.free < 0 or entry.is_dismissed:
             self._post(self._review, entry)
 
     def evict(self, entry: Entry) -> bool:
@@ -146,17 +149,36 @@ class Table(Crowd):
         entry.worker = None
         self._events.append(event)
 
-    def _load(self, entry: Entry) -> None:
+    def _load(self, entry: Entry, has_waited: bool) -> None:
+        settings = self.settings
         try:
             _begin_work(entry)
-            self.loads.add()
-            entry.load(self.settings.load, self.handle)
+            # A file may have been replaced while its load was waiting for room.
+            size = settings.size(entry.row.key, entry.row.label) if has_waited else entry.size
+            if size == entry.size:
+                self.loads.add()
+                entry.load(settings.load, self.handle)
+                measured = entry.measure(settings.measure) if settings.measures else 0
+                event = partial(self._loaded, entry, measured)
+            else:
+                event = partial(self._size_changed, entry, size)
             entry.worker = None
-            self._events.append(partial(self._loaded, entry))
+            self._events.append(event)
         except BaseException as error:
+            clear_frames(error)
             failed = partial(self._load_failed, entry, error)
             entry.has_job = True
             always(partial(self._close, entry), partial(self._events.append, failed))
+
+    def _measure(self, entry: Entry) -> None:
+        size = entry.size
+        try:
+            size = entry.measure(self.settings.measure)
+        except Exception as error:
+            if not (entry.contents.closed or entry.is_stale):
+                log(f"measuring {entry.row.label} failed, so it keeps its size", error)
+        finally:
+            self._events.append(partial(self._measured, entry, size))
 
     def _close(self, entry: Entry) -> None:
         try:
@@ -173,6 +195,7 @@ class Table(Crowd):
             self._events.clear()
             return
         with self._lock:
+            self._updates += 1
             for _ in range(len(self._events)):
                 self._take_event()()
             self._hand_out_room()
@@ -216,12 +239,7 @@ class Table(Crowd):
         if entry is None:
             entry = row.queued = Entry(row, row.usage, self._notify)
 
-        # The caller stops waiting and then looks for its entry, and this is the reverse.
-        wait.entry = entry
-        entry.waits[wait] = None
-        if wait.is_gone():
-            entry.waits.pop(wait, None)
-
+        _attach(wait, entry)
         if is_new or (wait.is_reload and wait.asked_by is not entry):
             self._begin_sizing(entry)
         if entry is row.ready:
@@ -240,7 +258,25 @@ class Table(Crowd):
 
     def _sized(self, entry: Entry, number: int, size: Size, idle: float) -> None:
         if number == entry.sizings:
-            entry.size, entry.idle_limit, entry.stage = size, idle, "queued"
+            entry.size = entry.estimate = size
+            entry.idle_limit, entry.sized_in, entry.stage = idle, self._updates, "queued"
+            self._enqueue(entry)
+
+    def _size_changed(self, old: Entry, size: Size) -> None:
+        """Give back the room that it was granted, and queue again in the same place."""
+        row = old.row
+        self.room.refund(old)
+        old.stage, row.loading = "gone", None
+        entry = row.queued  # a reload may have come meanwhile, and one load will do for both
+        is_new = entry is None
+        if entry is None:
+            entry = row.queued = Entry(row, old.usage, self._notify)
+        entry.serial = old.serial
+        for wait in old.waits.copy():
+            _attach(wait, entry)
+        if is_new:
+            self._sized(entry, entry.sizings, size, old.idle_limit)
+        else:
             self._enqueue(entry)
 
     def _sizing_failed(self, entry: Entry, number: int, error: BaseException) -> None:
@@ -305,20 +341,31 @@ class Table(Crowd):
         self.room.dequeue(entry)
         self.room.charge(entry)
         entry.stage, entry.row.loading, entry.row.queued = "loading", entry, None
-        self.jobs.add(partial(self._load, entry))
+        self.jobs.add(partial(self._load, entry, entry.sized_in != self._updates))
 
-    def _loaded(self, entry: Entry) -> None:
+    def _loaded(self, entry: Entry, measured: Size) -> None:
         row, old = entry.row, entry.row.ready
         # In this order, so that a hit finds one version or the other.
         entry.stage, row.ready, row.loading = "ready", entry, None
         if old is not None:
             self._evict(old, "replaced")
         self.victims.ready[entry.usage] = entry
+        self._measured(entry, measured)
         for wait in entry.unserved():
             wait.answer()
         self._answer_reloads(row)
+
+    def _measured(self, entry: Entry, measured: Size) -> None:
+        if entry.stage != "ready":
+            return
+        self.room.resize(entry, max(entry.estimate, measured))
+        if self.settings.measures:
+            entry.measure_due = monotonic() + _MEASURE_EVERY
         self._review(entry)
-        self._enqueue(row.queued)
+        queued = entry.row.queued
+        if queued is not None:  # a reload, which has to fit beside the new size
+            self.room.dequeue(queued)
+            self._enqueue(queued)
 
     def _answer_reloads(self, row: Row) -> None:
         """A reload returns once the old version is destroyed, unless leases keep that."""
@@ -347,22 +394,30 @@ class Table(Crowd):
             else:  # it still loads, if idle entries can make room for it
                 self.room.note_unwanted(entry)
         elif entry.stage == "ready" and not entry.is_dismissed:
-            self._expire_if_idle(entry)
+            self._do_what_is_due(entry)
         elif entry.stage in ("ready", "leaving"):
             self._evict(entry, "replaced")
             self._answer_reloads(entry.row)
             if entry.is_destroyed() and not entry.has_job:
                 self._forget(entry)
 
-    def _expire_if_idle(self, entry: Entry) -> None:
-        if entry.idle_limit == inf:
-            return
-        left = entry.idle_limit - entry.idle_time()
+    def _do_what_is_due(self, entry: Entry) -> None:
+        """Expire or measure an entry, or set its alarm for whichever of those comes first."""
+        left = inf if entry.idle_limit == inf else entry.idle_limit - entry.idle_time()
         if left < 0 and entry.row.loading is None:
             self._evict(entry, "idle")
             return
+        due = monotonic() + max(left, _SOONEST_EXPIRY)
+        has_been_used = not entry.reports_use
+        if has_been_used and monotonic() >= entry.measure_due:
+            entry.measure_due = inf
+            self.jobs.add(partial(self._measure, entry))
+        elif has_been_used:
+            due = min(due, entry.measure_due)
+        if due == inf:
+            return
         timer.forget(entry)
-        timer.watch(entry, monotonic() + max(left, _SOONEST_EXPIRY))
+        timer.watch(entry, due)
         if self.handle.closed:  # and so the entry's destructor may have come too early to forget it
             timer.forget(entry)
 
@@ -401,6 +456,14 @@ class Table(Crowd):
             self._removed.append(row)
             if row.usage is not None:
                 self.victims.policy.remember(row.hash, row.usage, len(self.victims.ready))
+
+
+def _attach(wait: Waiting, entry: Entry) -> None:
+    """The caller stops waiting and then looks for its entry, and this does the reverse."""
+    wait.entry = entry
+    entry.waits[wait] = None
+    if wait.is_gone():
+        entry.waits.pop(wait, None)
 
 
 def _begin_work(entry: Entry) -> None:

@@ -13,8 +13,6 @@ from math import inf
 from time import monotonic
 from typing import TypeAlias
 
-from ..._core.leases import holder_of
-from ..._core.records import Holder
 from .entry import Entry
 from .policy import Policy, Usage
 from .settings import Size
@@ -36,7 +34,7 @@ class Victims:
         self.last_use: Usage | None = None
         self._shortlist: deque[tuple[Usage, int]] = deque()  # each with its last use
         # For each entry that a load is waiting for, its other calls: see `_has_turned_over`.
-        self._wanted: dict[Entry, list[Hashable]] = {}
+        self._wanted: dict[Entry, set[Hashable]] = {}
 
     def note_miss(self, usage: Usage) -> None:
         self._note_hits()
@@ -98,17 +96,11 @@ class Victims:
         """
         if entry not in self._wanted:
             entry.wanted_since = monotonic()
-        leases = entry.leases()
-        lessees = {_name(holder_of(lease)) for lease, _ in leases}
-        others = [name for name in map(_name, entry.calls()) if name not in lessees]
+        others = set(entry.other_calls())
         earlier = self._wanted.setdefault(entry, others)
         if earlier != others:
-            earlier[:] = set(earlier).intersection(others) - {None}
-        return not earlier and all(began > entry.wanted_since for _, began in leases)
-
-
-def _name(holder: Holder | None) -> Hashable:
-    return None if holder is None else (holder.stack, id(holder.task))
+            earlier &= others - {None}
+        return not earlier and all(began > entry.wanted_since for _, began in entry.leases())
 
 
 def _can_go(entry: Entry) -> bool:
