@@ -8,6 +8,7 @@
     victims   which entries to evict; `policy` guesses which key will be needed last
     entry     one version of a key: its handles, its load and its leases
     outcome   closing what a load returned, and keeping what it raised
+    failure   a key whose load has failed
     jobs      the threads on which `size`, `load` and destructors run
     settings  the arguments; `keys` names a key in messages
 

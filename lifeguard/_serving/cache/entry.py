@@ -42,6 +42,7 @@ from ..._errors import ClosedError
 from ..._gate import Lease
 from ..._platform.heap import Footprint
 from ..adopt import adopt
+from .failure import Failure
 from .keys import label_of
 from .outcome import close_result, own_close
 from .policy import Usage
@@ -70,14 +71,14 @@ class Waiting(Protocol):
     def is_gone(self) -> bool:
         """Whether the caller has stopped waiting, or will never run again."""
 
-    def answer(self, error: BaseException | None = None) -> None: ...
+    def answer(self, error: BaseException | Failure | None = None) -> None: ...
 
 
 class Row:
     """The entries of one key. Tables refer to the row, so no key is hashed under the lock."""
 
     __slots__ = (
-        "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready", "usage",
+        "failure", "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready", "usage",
     )  # fmt: skip
 
     def __init__(self, key: Hashable) -> None:
@@ -87,10 +88,11 @@ class Row:
         self.loading: Entry | None = None
         self.ready: Entry | None = None
         self.leaving: dict[Entry, None] = {}
+        self.failure: Failure | None = None  # unless a load has succeeded since
         self.is_removed = False
 
     def is_empty(self) -> bool:
-        return not (self.queued or self.loading or self.ready or self.leaving)
+        return not (self.queued or self.loading or self.ready or self.leaving or self.failure)
 
 
 class Entry:

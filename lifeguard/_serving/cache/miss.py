@@ -14,6 +14,7 @@ from ..._gate import Lease
 from ..._platform.interrupts import or_else
 from ..._platform.stdlib import running_asyncio_loop
 from .entry import Entry, working_for
+from .failure import Failure
 from .stats import describe_occupants
 from .table import Table
 
@@ -34,7 +35,7 @@ class Miss(Wait):
         self._table, self._key = table, key
         self._loop: Any = None
         self._lease: Lease[Any] | None = None
-        self._answer: tuple[BaseException | None] | None = None
+        self._answer: tuple[BaseException | Failure | None] | None = None
         self._has_joined = self._has_ended = False
 
     def take(self) -> Any:
@@ -92,8 +93,11 @@ class Miss(Wait):
             table.check_open()
             if answer is None:
                 return False
-            if answer[0] is not None:
-                raise answer[0]
+            [error] = answer
+            if isinstance(error, Failure):
+                raise error.again(self.row.label)
+            if error is not None:
+                raise error
             if self.entry is not None and self.is_reload:
                 return True
             if self.entry is not None:
@@ -138,7 +142,7 @@ class Miss(Wait):
 
     # For the table
 
-    def answer(self, error: BaseException | None = None) -> None:
+    def answer(self, error: BaseException | Failure | None = None) -> None:
         self._answer = (error,)
         self.wake()
 

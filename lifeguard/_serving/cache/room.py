@@ -89,7 +89,8 @@ class Plan:
 
     def __init__(self, room: Room, waits: Container[Any], evict: Callable[[Entry], object]) -> None:
         self.granted: list[Entry] = []
-        self.dropped: list[Entry] = []
+        self.dropped: list[Entry] = []  # nobody wants them
+        self.refused: list[Entry] = []  # their last load has just failed
         self.is_waiting = False  # for more than a job, after which an update is sure to come
         self._room, self._waits, self._evict_one = room, waits, evict
         self._free = room.free
@@ -146,6 +147,9 @@ class Plan:
         if entry.size > self._free:
             self._look_at_leaving()
         if self._shortfall(entry) > 0:
+            if entry.row.failure is not None and entry.row.failure.forbids_evicting(entry.size):
+                self.refused.append(entry)
+                return True
             self._evict(victims.idle(self._shortfall(entry), lambda other: other is not old))
         if self._shortfall(entry) > 0:
             entry.was_short = True

@@ -29,6 +29,17 @@ class EntryStats:
 
 
 @dataclass(frozen=True)
+class FailureStats:
+    """A key whose latest load failed."""
+
+    key: Hashable
+    error: str
+    count: int  # of its failures in a row
+    age: float  # seconds since the latest
+    pause: float  # seconds until a retry may evict again
+
+
+@dataclass(frozen=True)
 class CacheStats:
     budget: float
     used: float  # by what is loading, loaded or not yet destroyed
@@ -38,6 +49,7 @@ class CacheStats:
     evictions: int  # for room, for being idle, and by `evict`
     waiting: int  # callers
     entries: list[EntryStats]
+    failures: list[FailureStats]
 
 
 def collect(table: Table) -> CacheStats:
@@ -58,6 +70,7 @@ def collect(table: Table) -> CacheStats:
         evictions=table.evictions.read(),
         waiting=sum(not wait.is_gone() for wait in table.waits.copy()),
         entries=entries,
+        failures=_failures(table),
     )
 
 
@@ -72,6 +85,15 @@ def describe_occupants(table: Table) -> str:
     if len(largest_first) > _DESCRIBED:
         lines.append(f"\n  and {len(largest_first) - _DESCRIBED} more")
     return "".join(lines)
+
+
+def _failures(table: Table) -> list[FailureStats]:
+    failures = [(row.key, row.failure) for row in table.failed.copy()]
+    return [
+        FailureStats(key, each.text, each.count, monotonic() - each.at, each.pause_left())
+        for key, each in failures
+        if each is not None
+    ]
 
 
 def _counts(entry: Entry, table: Table) -> bool:

@@ -33,6 +33,7 @@ from ..._platform.interrupts import always
 from ..._platform.stdlib import reentrant_mutex
 from ..._platform.timer import Later, timer
 from .entry import Entry, Reason, Row, Waiting, working_for
+from .failure import Failure
 from .jobs import Jobs
 from .outcome import clear_frames
 from .room import Plan, Room
@@ -42,6 +43,7 @@ from .settings import Settings, Size, plain
 # a call that has outlived its lease.
 _LOOK = 0.05
 _MEASURE_EVERY = 1.0  # seconds, at the most often, for each entry
+_MOST_FAILURES, _FAILURE_MEMORY = 256, 600.0  # keys, and seconds
 _SOONEST_EXPIRY = 0.01  # seconds; so that a short `idle` does not spin while an entry is busy
 
 
@@ -72,6 +74,7 @@ class Table(Crowd):
         self.room = Room(settings.budget)
         self.victims = self.room.victims
         self._removed: list[Row] = []  # still to be taken out of `rows`
+        self.failed: dict[Row, None] = {}  # the latest last
         self._updates = 0
         self._next_look = 0.0
 
@@ -145,7 +148,7 @@ class Table(Crowd):
             idle, size = self.settings.idle(key, label), self.settings.size(key, label)
             event = partial(self._sized, entry, number, size, idle)
         except BaseException as error:
-            event = partial(self._sizing_failed, entry, number, error)
+            event = partial(self._sizing_failed, entry, number, error, Failure(error, None))
         entry.worker = None
         self._events.append(event)
 
@@ -166,7 +169,7 @@ class Table(Crowd):
             self._events.append(event)
         except BaseException as error:
             clear_frames(error)
-            failed = partial(self._load_failed, entry, error)
+            failed = partial(self._load_failed, entry, error, Failure(error, entry.size))
             entry.has_job = True
             always(partial(self._close, entry), partial(self._events.append, failed))
 
@@ -199,6 +202,7 @@ class Table(Crowd):
             for _ in range(len(self._events)):
                 self._take_event()()
             self._hand_out_room()
+            self._forget_old_failures()
             removed, self._removed = self._removed, []
         for row in removed:
             self._unlist(row)
@@ -279,8 +283,11 @@ class Table(Crowd):
         else:
             self._enqueue(entry)
 
-    def _sizing_failed(self, entry: Entry, number: int, error: BaseException) -> None:
+    def _sizing_failed(
+        self, entry: Entry, number: int, error: BaseException, failure: Failure
+    ) -> None:
         if number == entry.sizings:
+            self._note_failure(entry.row, failure)
             self._drop(entry, error)
 
     def _enqueue(self, entry: Entry | None) -> None:
@@ -288,7 +295,9 @@ class Table(Crowd):
         if entry is None or entry.stage != "queued" or entry.row.loading is not None:
             return
         if self.room.needs(entry) > self.room.budget:
-            self._drop(entry, self._too_large(entry))
+            error = self._too_large(entry)
+            self._note_failure(entry.row, Failure(error, None))
+            self._drop(entry, error)
         elif entry.size == 0:
             self._begin_load(entry)
         else:
@@ -312,6 +321,10 @@ class Table(Crowd):
         plan = Plan(room, self.waits, partial(self._evict, reason="room"))
         plan.make()
         for entry in plan.dropped:
+            self._drop(entry, None)
+        for entry in plan.refused:
+            for wait in entry.waits.copy():
+                wait.answer(entry.row.failure)
             self._drop(entry, None)
         for entry in plan.granted:
             self._begin_load(entry)
@@ -349,6 +362,7 @@ class Table(Crowd):
         entry.stage, row.ready, row.loading = "ready", entry, None
         if old is not None:
             self._evict(old, "replaced")
+        self._note_failure(row, None)
         self.victims.ready[entry.usage] = entry
         self._measured(entry, measured)
         for wait in entry.unserved():
@@ -375,16 +389,34 @@ class Table(Crowd):
                     if wait.is_reload:
                         wait.answer()
 
-    def _load_failed(self, entry: Entry, error: BaseException) -> None:
+    def _load_failed(self, entry: Entry, error: BaseException, failure: Failure) -> None:
         row = entry.row
         if row.loading is not entry:  # Ctrl-C, on a caller that stood in, had it posted twice
             return
         row.loading = None
+        self._note_failure(row, failure)
         self._begin_leaving(entry)
         if entry.is_destroyed():
             self._forget(entry)
         self._fail_waits(entry, error)
         self._enqueue(row.queued)
+
+    def _note_failure(self, row: Row, failure: Failure | None) -> None:
+        self.failed.pop(row, None)
+        if failure is not None:
+            failure.count += 0 if row.failure is None else row.failure.count
+            self.failed[row] = None
+        row.failure = failure
+
+    def _forget_old_failures(self) -> None:
+        """Each keeps its key alive."""
+        while self.failed:
+            row = next(iter(self.failed))
+            is_recent = row.failure is not None and monotonic() < row.failure.at + _FAILURE_MEMORY
+            if is_recent and len(self.failed) <= _MOST_FAILURES:
+                return
+            self._note_failure(row, None)
+            self._remove_if_empty(row)
 
     def _review(self, entry: Entry) -> None:
         """Act on whatever has changed about an entry. Doing so twice does no harm."""
