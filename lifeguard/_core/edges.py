@@ -142,7 +142,7 @@ def transfer(node: Node, to: Node) -> None:
                     _receive_need(recipient, resource, resource)
             if not was_off_loop:
                 _pass_on_off_loop(resource)
-            _pass_on_lock(resource)
+            pass_on_lock(resource)
 
     move = partial(while_pinned, [resource, to], PIN, partial(always, change_owner, pass_on))
     if (gone := always(move, partial(_sweep_if_closed, former))) is not None:
@@ -153,7 +153,7 @@ def give_owner(node: Node, owner: Node) -> bool:
     """False if the owner is closed."""
     answer = gate.relink(node, None, owner, OWNER, None)
     _pass_on_off_loop(node)
-    _pass_on_lock(node)
+    pass_on_lock(node)
     return answer != REFUSED or not owner.closed
 
 
@@ -304,7 +304,7 @@ def _pass_on_off_loop(node: Node) -> None:
             each.off_loop = True
 
 
-def _pass_on_lock(node: Node) -> None:
+def pass_on_lock(node: Node) -> None:
     """A node takes its new owner's Lock, as a new child does, from its next lease on."""
     if node.lock is not None or node.owner is None:
         return

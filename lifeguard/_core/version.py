@@ -15,9 +15,9 @@ from .._gate.holder import Holder
 from .._gate.terms import CALL, CLEANUP, CYCLE, DONE, NEED
 from .._platform.interrupts import always
 from .close import retire
+from .edges import pass_on_lock
 from .handle import Handle
 from .node import Node, owned, release_all
-from .wait import Wait
 
 _FEW = 16
 
@@ -54,13 +54,31 @@ on_release: Callable[[Lease[Any], None, Callable[[], object]], None] = gate.watc
 
 
 def on_close(handle: Handle[Any], function: Callable[[], object]) -> None:
-    """The same for the close of a handle. Test `handle.closed` afterwards."""
-    gate.watch(handle._node, function, function)
+    """The same for the close of a handle that is seldom leased: each release has to watch again."""
+
+    def look() -> None:
+        if not node.closed:
+            gate.watch(node, look, look)
+        if node.closed:  # perhaps just before the watch
+            function()
+
+    node = handle._node
+    look()
 
 
-def wake_on_close(wait: Wait, handle: Handle[Any]) -> None:
-    """Call it in each look, before testing `handle.closed`."""
-    wait.watch(handle._node)
+def do_without_lock(handle: Handle[Any]) -> None:
+    """For a new handle of our own, whose leases are no calls into its owner's library."""
+    handle._node.lock = None
+
+
+def lock_parts(version: Handle[Any], like: Handle[Any]) -> None:
+    """Give what a version owns the Lock of a handle above it, though the version does without."""
+    node = version._node
+    if like._node.lock is not None:
+        node.take_lock_of(like._node)
+        for child in node.children():
+            pass_on_lock(child)
+        node.lock = None
 
 
 def holders_under(handles: Iterable[Handle[Any]], only_calls: bool) -> list[Holder | None]:

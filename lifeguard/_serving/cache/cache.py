@@ -130,7 +130,7 @@ class Cache(Closeable, Generic[K, V]):
         table = self._table
         row = table.rows.get(key)
         entry = None if row is None else row.ready
-        if entry is None or entry.is_dismissed or entry.is_stale:
+        if entry is None or entry.is_dismissed or entry.given.closed:
             return None
         lease = None
         try:

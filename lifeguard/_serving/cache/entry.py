@@ -28,11 +28,12 @@ from ..._core.leases import holder_of
 from ..._core.node import find_handle
 from ..._core.records import Holder
 from ..._core.version import (
+    do_without_lock,
     holders_under,
     is_needed_from_outside,
     is_part_of,
+    lock_parts,
     make_version,
-    on_close,
     on_release,
     retire_version,
     tie_to,
@@ -78,7 +79,8 @@ class Row:
     """The entries of one key. Tables refer to the row, so no key is hashed under the lock."""
 
     __slots__ = (
-        "failure", "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready", "usage",
+        "failure", "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready",
+        "usage",
     )  # fmt: skip
 
     def __init__(self, key: Hashable) -> None:
@@ -109,11 +111,11 @@ class Entry:
         "contents",
         "estimate",
         "expected_until",
+        "given",
         "has_job",
         "idle_limit",
         "is_dismissed",
         "is_loaded",
-        "is_stale",
         "last_busy",
         "measure_due",
         "nested",
@@ -132,7 +134,9 @@ class Entry:
         "worker",
     )  # fmt: skip
 
-    contents: Handle[Any]  # once it has loaded
+    # These exist once it has loaded.
+    contents: Handle[Any]
+    given: Handle[Any]  # the handle that `load` returned, which its user may close; or the contents
 
     def __init__(self, row: Row, usage: Usage, notify: Callable[[Entry], object]) -> None:
         """`notify(entry)` has the tables look at it again. It never blocks."""
@@ -155,7 +159,7 @@ class Entry:
         self.waits: dict[Waiting, None] = {}
         self.worker: Holder | None = None  # who runs its job
         self.nested: dict[Waiting, None] = {}  # the waits that its job is in
-        self.is_loaded = self.is_stale = self.is_dismissed = False
+        self.is_loaded = self.is_dismissed = False
         self.reports_use = False  # the end of its next lease is a reason to measure it
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
         self.asked_at = self.since = self.last_busy = monotonic()
@@ -172,12 +176,14 @@ class Entry:
         """Run under a call, so that closing the cache stops the load and waits for it."""
         name = f"{self.row.label} in {cache.name}"
         try:
-            with cache.lease():  # a handle that is made after its owner's destruction is leaked
+            with cache._hold():  # a handle that is made after its owner's destruction is leaked
                 room = Handle(
                     Footprint(), self._release, name=f"room for {name}", owner=cache, warn=False
                 )
+                do_without_lock(room)
                 self._handles.append(room)
             call(room, partial(self._fill, load, name, room))
+            lock_parts(self.contents, like=cache)
         finally:
             self._borrowed.clear()
         self.last_busy = self.since = monotonic()
@@ -196,7 +202,7 @@ class Entry:
             return results[0]
 
         try:
-            self.contents = adopt(build, close=id, name=name, owner=room)
+            self.contents = self.given = adopt(build, close=id, name=name, owner=room)
             make_version(self.contents)
             # A close may come at any time, and must not destroy the contents under this thread.
             lease = self.contents.lease()
@@ -225,7 +231,7 @@ class Entry:
             name = f"close of {contents.name}"
             self._closer = Handle(close, operator.call, name=name, owner=contents, warn=False)
         if handle is not None:
-            on_close(handle, self._result_closed)
+            self.given = handle
             if handle.closed:
                 raise ClosedError(f"load({self.row.label}) returned {handle.name!r}, closed")
 
@@ -235,10 +241,6 @@ class Entry:
         if self.other_calls():
             self.reports_use = False
         return call(self.contents, lambda value: measure(value, self.row.label))
-
-    def _result_closed(self) -> None:
-        """If its user or an owner of its own did that, the next lease loads the key again."""
-        self.is_stale = True
 
     def _refuse_kept_leases(self) -> None:
         """A close waits for all leases before it destroys any entry, so it would never end."""

@@ -3,11 +3,10 @@
 from collections.abc import Hashable
 from typing import Any
 
-from ..._core.context import current_request
+from ..._core.context import request_in_force
 from ..._core.deadlock import Blockers
 from ..._core.holders import this_task
 from ..._core.leases import holder_of
-from ..._core.version import wake_on_close
 from ..._core.wait import Wait
 from ..._errors import BusyError
 from ..._gate import Lease
@@ -69,7 +68,7 @@ class Miss(Wait):
         table.check_open()
         if not self.is_reload and self._lease_again():
             return
-        request = current_request.get()
+        request = request_in_force()
         if request is not None:
             request.check()
         if table.is_locked_here():
@@ -86,7 +85,6 @@ class Miss(Wait):
     def is_over(self) -> bool:
         table = self._table
         while self._lease is None:
-            wake_on_close(self, table.handle)
             if self._answer is None:
                 table.jobs.stand_in()
             answer = self._answer  # read first: a load that a close has stopped answers too

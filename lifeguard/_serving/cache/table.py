@@ -28,6 +28,7 @@ from time import monotonic
 from ..._core.handle import Handle, HandleLike
 from ..._core.leases import current_holder
 from ..._core.log import log
+from ..._core.version import on_close
 from ..._core.wait import Crowd
 from ..._platform.interrupts import always
 from ..._platform.stdlib import reentrant_mutex
@@ -81,6 +82,13 @@ class Table(Crowd):
         self._notify = (
             self._post_review
         )  # one object, by which entries know that they share a cache
+
+        on_close(self.handle, self._wake_all)
+
+    def _wake_all(self) -> None:
+        """A wait that joins after this finds the cache closed before it sleeps."""
+        for wait in self.waits.copy():
+            wait.wake()
 
     # For callers. None of these takes the lock.
 
@@ -178,7 +186,7 @@ class Table(Crowd):
         try:
             size = entry.measure(self.settings.measure)
         except Exception as error:
-            if not (entry.contents.closed or entry.is_stale):
+            if not (entry.contents.closed or entry.given.closed):
                 log(f"measuring {entry.row.label} failed, so it keeps its size", error)
         finally:
             self._events.append(partial(self._measured, entry, size))
@@ -231,7 +239,7 @@ class Table(Crowd):
             row.usage = self.victims.policy.recall(row.hash)
         if row.ready is not None and row.ready.is_dismissed:
             self._stop_serving(row.ready)
-        elif row.ready is not None and row.ready.is_stale:
+        elif row.ready is not None and row.ready.given.closed:  # by its user, or its own owner
             self._evict(row.ready, "replaced")
 
         if wait.is_reload:  # it shares no load that has begun, which may have read an old file

@@ -489,3 +489,19 @@ def test_a_result_with_an_owner_of_its_own_may_need_what_load_made():
         cache.lease("a").release()
         cache.evict("a")
         assert (freed, cache.stats().used) == (["top", "part"], 0)
+
+
+def test_an_owners_lock_covers_what_load_made_and_not_the_caches_leases():
+    with (
+        Handle("db", None, lock=lifeguard.Lock()) as db,
+        Cache(lambda key: Handle(key, id), budget=2, owner=db) as cache,
+        db.lease(),
+        cache.lease("a", timeout=LIMIT) as statement,
+    ):
+        in_thread(lambda: cache.lease("a").release()).result(LIMIT)
+
+        async def call():
+            async with statement.alease(timeout=0.01):
+                pass
+
+        assert isinstance(in_thread(asyncio.run, call()).exception(LIMIT), DeadlineError)
