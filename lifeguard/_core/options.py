@@ -57,6 +57,8 @@ class Options:
     leak: bool = False  # at_exit
     warn: bool = True
     is_whole: bool = False  # dropping it closes what it owns, which nobody else could
+    # For a cache's entry: the holder of each lease that it gave, and the time when that began.
+    lease_times: Callable[[], list[tuple[Any, float]]] | None = None
     on_use: Callable[[], object] | None = None  # called by each holder of a tracked node
 
 

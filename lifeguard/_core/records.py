@@ -8,6 +8,7 @@ Nothing here blocks. A record is no snapshot: each property reads the node as it
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +30,7 @@ __all__ = [
     "current_holder",
     "current_task",
     "live_records",
+    "who",
     "with_dependencies",
 ]
 
@@ -108,6 +110,13 @@ class Record:
         leases = self._node.leases()
         return [LeaseRecord(holder, role == CALL, note) for holder, role, note in leases]
 
+    def calls(self) -> list[tuple[Holder | None, float | None]]:
+        """The holder of each call and, if that is known, when it began by `time.monotonic()`."""
+        lease_times = self._node.options.lease_times
+        if lease_times is not None:
+            return [*lease_times()]
+        return [(lease.holder, None) for lease in self.leases() if lease.is_call]
+
     @property
     def trace(self) -> Any:
         """The observer's own `Trace`, or None. It is the one thing that an observer may set."""
@@ -126,6 +135,16 @@ def live_records() -> list[Record]:
 def with_dependencies(records: Iterable[Record]) -> set[Record]:
     """These records, and all that they depend on."""
     return {Record(node) for node in above(record._node for record in records)}
+
+
+def who(holder: Holder | None) -> str:
+    if holder is None:
+        return "queued work"
+    if (task := holder.task_name) is not None:
+        return f"task {task!r}"
+    ident = holder.ident
+    names = (f"thread {thread.name!r}" for thread in threading.enumerate() if thread.ident == ident)
+    return next(names, "a thread that has ended")
 
 
 class Trace(ABC):

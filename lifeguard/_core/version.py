@@ -94,6 +94,13 @@ def holders_under(handles: Iterable[Handle[Any]], only_calls: bool) -> list[Hold
     ]
 
 
+def tell_lease_times(
+    version: Handle[Any], lease_times: Callable[[], list[tuple[Holder | None, float]]]
+) -> None:
+    """Let a snapshot say how long each lease has lasted. The gate keeps no times."""
+    version._node.options = replace(version._node.options, lease_times=lease_times)
+
+
 def is_needed_from_outside(handles: Iterable[Handle[Any]]) -> bool:
     """Whether a share, a view or a dependant keeps these handles, or something that they own."""
     parts = set(owned(handle._node for handle in handles))

@@ -1,10 +1,10 @@
 """What reports and snapshots say about one handle, lease or watched thing."""
 
-import threading
 from dataclasses import dataclass
+from time import monotonic
 from typing import Literal, TypeAlias
 
-from .._core.records import Holder, LeaseRecord, Record
+from .._core.records import LeaseRecord, Record, who
 from ._recorder import Origin, origin_of
 from ._stack import Line, lines, users_line
 
@@ -38,15 +38,18 @@ class Entry:
 
 def describe_handle(record: Record, kind: Kind) -> Entry:
     held_by = []
+    for holder, began in record.calls():
+        if began is not None:  # a cache's entry, which is told of even while it is open
+            held_by.append(f"a lease of {who(holder)} for {monotonic() - began:.1f} s")
+        elif kind != "open" and not record.is_done:
+            held_by.append(f"a lease of {who(holder)}")
     if kind != "open" and not record.is_done:
-        calls = [lease for lease in record.leases() if lease.is_call]
-        held_by += [f"a lease of {_who(call.holder)}" for call in calls]
         held_by += [f"{_relation(user, record)} {user.name!r}" for user in record.dependants()]
     return _describe(record, kind, origin_of(record), held_by)
 
 
 def describe_lease(record: Record, lease: LeaseRecord) -> Entry:
-    return _describe(record, "lease", lease.note, [_who(lease.holder)])
+    return _describe(record, "lease", lease.note, [who(lease.holder)])
 
 
 def _describe(record: Record, kind: Kind, origin: Origin | None, held_by: list[str]) -> Entry:
@@ -67,13 +70,3 @@ def _relation(user: Record, record: Record) -> str:
     if user.owner == record:
         return "its child"
     return "its share" if user.is_share else "its dependant"
-
-
-def _who(holder: Holder | None) -> str:
-    if holder is None:
-        return "queued work"
-    if (task := holder.task_name) is not None:
-        return f"task {task!r}"
-    ident = holder.ident
-    names = (f"thread {thread.name!r}" for thread in threading.enumerate() if thread.ident == ident)
-    return next(names, "a thread that has ended")

@@ -36,6 +36,7 @@ from ..._core.version import (
     make_version,
     on_release,
     retire_version,
+    tell_lease_times,
     tie_to,
     using_parts,
 )
@@ -103,10 +104,12 @@ class Entry:
         "_borrowed",
         "_closer",
         "_dismissal",
+        "_first_seen",
         "_handles",
         "_is_released",
         "_leases",
         "_notify",
+        "_released_at",
         "asked_at",
         "contents",
         "estimate",
@@ -162,11 +165,12 @@ class Entry:
         self.is_loaded = self.is_dismissed = False
         self.reports_use = False  # the end of its next lease is a reason to measure it
         self.expected_until = inf  # once it is leaving: until when a load may count on its room
-        self.asked_at = self.since = self.last_busy = monotonic()
+        self.asked_at = self.since = self.last_busy = self._released_at = monotonic()
 
         self._handles: list[Handle[Any]] = []  # the room, and a result that is not its part
         self._leases: dict[ref[Lease[Any]], float] = {}  # when each began
         self._borrowed: list[tuple[Entry, ref[Lease[Any]]]] = []  # the leases that its load took
+        self._first_seen: dict[Hashable, float] = {}  # for `holds`
         self._dismissal: dict[None, tuple[Reason]] = {}
         self._is_released = False
 
@@ -204,6 +208,7 @@ class Entry:
         try:
             self.contents = self.given = adopt(build, close=id, name=name, owner=room)
             make_version(self.contents)
+            tell_lease_times(self.contents, self.holds)
             # A close may come at any time, and must not destroy the contents under this thread.
             lease = self.contents.lease()
         except BaseException:
@@ -283,7 +288,7 @@ class Entry:
         load      sets `wanted_since`, then reads the leases
         release   removes the lease, then reads `wanted_since`
         """
-        self.last_busy = monotonic()
+        self.last_busy = self._released_at = monotonic()
         if self._leases.pop(weak, inf) <= self.wanted_since or self.reports_use:
             self.reports_use = False
             self._notify(self)
@@ -303,6 +308,17 @@ class Entry:
         for lease, _ in self.leases():
             calls.pop(_name(holder_of(lease)), None)
         return calls
+
+    def holds(self) -> list[tuple[Holder | None, float]]:
+        """Who keeps it busy, and since when.
+
+        A call that has outlived its lease counts from the last end of a lease before it was seen.
+        """
+        others, seen = self.other_calls(), self._first_seen
+        self._first_seen = seen = {name: seen.get(name, self._released_at) for name in others}
+        found = [(holder_of(lease), began) for lease, began in self.leases()]
+        found += [(holder, seen[name]) for name, holder in others.items()]
+        return sorted(found, key=lambda hold: hold[1])
 
     def unserved(self) -> list[Waiting]:
         """Those who waited for it, and have yet to take their lease."""

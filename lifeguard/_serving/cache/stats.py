@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Literal, TypeAlias
 
+from ..._core.records import who
 from .entry import Entry
 from .settings import plain
 from .table import Table
@@ -14,6 +15,14 @@ from .table import Table
 State: TypeAlias = Literal["waiting", "loading", "ready", "closing"]
 
 _DESCRIBED = 20  # entries in one message
+
+
+@dataclass(frozen=True)
+class HolderStats:
+    """A lease, or a call that has outlived one."""
+
+    name: str  # such as "task 'request-42'"
+    age: float  # seconds for which it has held the entry
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,8 @@ class EntryStats:
     size: float  # 0 until `size(key)` has returned
     leases: int
     age: float  # seconds since it was loaded, or until then since it was asked for
-    idle: float  # seconds since its last lease ended; 0 while it is leased or not yet loaded
+    idle: float  # seconds since its last lease ended; 0 while it is busy or not yet loaded
+    holders: list[HolderStats]  # the oldest first
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,8 @@ def describe_occupants(table: Table) -> str:
         leases, state = _leases_of(entry), _state_of(entry, table)
         is_kept = entry.is_closed and not leases
         reason = "a share, a view or a call keeps it" if is_kept else f"leases: {leases}"
+        for holder, began in entry.holds()[:1]:
+            reason += f"; {who(holder)} has held it for {monotonic() - began:.0f} s"
         lines.append(f"\n  {entry.row.label}, of size {plain(entry.size)}, is {state}; {reason}")
     if len(largest_first) > _DESCRIBED:
         lines.append(f"\n  and {len(largest_first) - _DESCRIBED} more")
@@ -112,8 +124,13 @@ def _leases_of(entry: Entry) -> int:
 
 
 def _stats_of(entry: Entry, state: State) -> EntryStats:
-    since = entry.since
-    age = monotonic() - since
+    since, holds = entry.since, entry.holds() if entry.is_loaded else []
     return EntryStats(
-        entry.row.key, state, plain(entry.size), _leases_of(entry), age, entry.idle_time()
+        key=entry.row.key,
+        state=state,
+        size=plain(entry.size),
+        leases=_leases_of(entry),
+        age=monotonic() - since,
+        idle=entry.idle_time(),
+        holders=[HolderStats(who(holder), monotonic() - began) for holder, began in holds],
     )

@@ -1,12 +1,15 @@
 """The cache under asyncio, Trio and gevent, and with real sessions."""
 
 import asyncio
+import re
 import threading
+import time
 
 import anyio
 import pytest
 
 import lifeguard
+import lifeguard.audit
 from lifeguard import BusyError, Cache, CallCancelledError, ClosedError, DeadlineError
 from lifeguard.ort import InferenceSession, model_size
 from tests import waiting
@@ -248,3 +251,24 @@ def test_a_hit_is_a_checkpoint(store, run):
             assert scope.cancelled_caught and cache.stats().entries[0].leases == 0
 
     run(main)
+
+
+def test_stats_and_snapshots_name_the_task_that_holds_an_entry(store):
+    async def request(cache):
+        before = time.monotonic()
+        async with cache.alease("a"):
+            after = time.monotonic()
+            await asyncio.sleep(0.02)
+            least = time.monotonic() - after
+            [holder] = cache.stats().entries[0].holders
+            assert holder.name == "task 'request-42'"
+            assert least <= holder.age <= time.monotonic() - before
+            tree = lifeguard.audit.snapshot().tree()
+            assert re.search(r"'a' in models\", held by a lease of task 'request-42' for \d", tree)
+        assert cache.stats().entries[0].holders == []
+
+    async def main():
+        async with store.cache(1, name="models") as cache:
+            await asyncio.create_task(request(cache), name="request-42")
+
+    asyncio.run(main())

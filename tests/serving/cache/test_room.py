@@ -441,3 +441,19 @@ def test_a_large_cache_does_not_rank_its_entries_for_each_miss(monkeypatch):
             cache.lease(key).release()
         assert cache.stats().evictions == 100
     assert len(ranked) <= 12
+
+
+def test_an_entry_with_a_call_that_has_outlived_its_lease_is_busy(store):
+    with store.cache(2, idle={"hung": 0.01}.get) as cache:
+        with cache.lease("hung") as model:
+            call = in_thread(model.handle.lease).result(LIMIT)
+        use(cache, "b")
+        until(lambda: cache.stats().entries[0].holders[0].age > 0.05)
+        assert use(cache, "hung", timeout=0) is model
+        hung = cache.stats().entries[0]
+        assert (hung.state, hung.leases, hung.idle) == ("ready", 0, 0)
+        assert hung.holders[0].age > 0.05
+        use(cache, "c")
+        assert store.alive() == ["c", "hung"]
+        call.release()
+        until(lambda: model.frees)
