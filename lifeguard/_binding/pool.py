@@ -13,12 +13,12 @@ from typing import Any, ParamSpec, TypeVar
 from .._calls.hub import Courier, find_courier
 from .._calls.job import is_job
 from .._calls.request import under_this_deadline
+from .._core import leases
 from .._core.accepted import accept
 from .._core.arguments import wrong_type
 from .._core.cancel import without_rights
 from .._core.collector import in_collector
 from .._core.handle import Handle, HandleLike, Service
-from .._core.leases import pin_beside
 from .._core.log import log
 from .._core.options import Dispatcher
 from .._core.process import process
@@ -110,7 +110,8 @@ class _Task(Future[R]):
         call, self._call = self._call, None
         assert self._lease is not None and call is not None
         # The lease ends before the result is seen. The pin makes a close wait for the result too.
-        pin = pin_beside(self._lease)
+        pin = leases.pin(self._lease)
+        assert pin is not None
         try:
             workers.running.add(get_ident())
             self._lease.__enter__()  # this thread is now the holder

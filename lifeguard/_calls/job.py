@@ -10,6 +10,7 @@ list, and only the one that gets it goes on.
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
@@ -33,7 +34,7 @@ from .._platform.stdlib import get_ident, in_forked_child
 from .._platform.threads import threads
 from .._platform.timer import timer
 from .running import Call, Function
-from .target import hand_off, hold
+from .target import hand_off, pin
 
 PER_RESOURCE = min(32, (os.cpu_count() or 1) + 4)  # threads
 _ALL_RESOURCES = 512
@@ -42,7 +43,7 @@ _POLL = 0.1  # not every platform interrupts a wait for Ctrl-C
 _STOP_GRACE = 1.0  # how long Ctrl-C waits for the function to return
 
 # Each resource has a queue of its own, so a busy one holds up no other.
-_trunk = Lane(_ALL_RESOURCES, threads.start)
+_trunk = Lane(_ALL_RESOURCES, threads.start, operator.call)
 queues = Lanes(PER_RESOURCE, _trunk.start)
 in_forked_child(_trunk.reset)
 in_forked_child(queues.by_key.clear)
@@ -74,17 +75,19 @@ class Job(Call):
 
     def start(self, executor: Executor | None, urgent: bool = False) -> None:
         """Queue the job. If this raises, it leaves no lease behind."""
-        held: list[Lease[Any]] = []
+        held: list[Lease[Any] | None] = []
         queue = partial(self._queue, executor, urgent, held)
         always(partial(or_else, queue, self._withdraw), partial(release_all, held))
 
-    def _queue(self, executor: Executor | None, urgent: bool, held: list[Lease[Any]]) -> None:
+    def _queue(
+        self, executor: Executor | None, urgent: bool, held: list[Lease[Any] | None]
+    ) -> None:
         target, request = self._target, request_in_force()
         if request is not None:
             request.check()
         # A signal handler's close cannot wait for a job that this thread has yet to queue, and a
         # close never waits on a thread that holds one of the leases.
-        held.append(hold(target))
+        held.append(pin(target))
         context = copy_context()
         context.run(self.__enter__)
         self._lease = Context().run(hand_off, target, self._on_cancel)

@@ -18,11 +18,8 @@ class Source:
     ) -> Lease[Any]:
         raise NotImplementedError
 
-    def _hold(self) -> Lease[Any]:
-        """A lease that does not take the lock."""
-        raise NotImplementedError
-
-    def _current_name(self) -> str:
+    def _current(self) -> Handle[Any]:
+        """It may have been replaced, or closed, by the time it is used."""
         raise NotImplementedError
 
 
@@ -44,12 +41,12 @@ def hand_off(target: Target, on_cancel: Callable[[], object]) -> Lease[Any]:
     return take(on_cancel=on_cancel, handoff=True)
 
 
-def hold(target: Target) -> Lease[Any]:
-    """Take a lease that this thread holds, without waiting for a Lock or Limit."""
-    return target.branch() if isinstance(target, Lease) else target._hold()
+def pin(target: Target) -> Lease[Any] | None:
+    """A lease that this thread holds, and that is no call. None if the target is gone."""
+    return leases.pin(target._current() if isinstance(target, Source) else target)
 
 
 def name_of(target: Target) -> str:
     if isinstance(target, Lease):
         return leases.name_of(target)
-    return target._current_name() if isinstance(target, Source) else target.name
+    return (target._current() if isinstance(target, Source) else target).name

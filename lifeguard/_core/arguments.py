@@ -3,19 +3,21 @@
 import math
 import numbers
 from functools import partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType
 
 RUNS_LATER = 0x20 | 0x80 | 0x200  # the code flags of generators, coroutines and both in one
 
 
 def runs_later(function: object) -> bool:
     """Whether this is a generator or async function, whose call returns before its body runs."""
+    if type(function) is BuiltinFunctionType:
+        return False
     while isinstance(function, partial):
         function = function.func
     code = getattr(function, "__code__", None)
     if code is None:
         call = type(function).__call__
-        code = call.__code__ if isinstance(call, FunctionType | MethodType) else None
+        code = call.__code__ if type(call) is FunctionType else None
     return bool(getattr(code, "co_flags", 0) & RUNS_LATER)
 
 

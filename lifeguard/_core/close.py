@@ -38,13 +38,6 @@ from .wait import STALL, Wait
 _LOOK = 0.5  # seconds between a watchdog's looks
 
 
-def close(roots: list[Node], cancel: bool, wait: bool, timeout: float) -> None:
-    """A close that a user has asked for."""
-    if process.observer is not None or not cancel:
-        announce(roots, cancel)
-    run_close(roots, OWNED if cancel else GRACEFUL, cancel, wait, timeout)
-
-
 def retire(roots: list[Node]) -> None:
     """A graceful close of our own. It does not wait, and promises nothing."""
     announce(roots, cancel=True)
@@ -69,7 +62,7 @@ def run_close(roots: list[Node], reach: int, cancel: bool, wait: bool, timeout: 
     try:
         queue = gate.mark(roots, reach)
         # Mostly nothing is in the way, and the gate does it all. A timeout needs a watchdog first.
-        if timeout == inf and not any(map(is_busy, queue)):
+        if timeout == inf and (len(queue) == 1 or not any(map(is_busy, queue))):
             gate.sweep(queue, freed, None, failures)
         if queue:
             sweep = Sweep(roots, reach, failures)

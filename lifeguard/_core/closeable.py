@@ -3,10 +3,12 @@
 from math import inf
 from typing import Self
 
+from .._gate.terms import GRACEFUL, OWNED
 from .arguments import seconds
 from .awaitables import aclose
-from .close import close
+from .close import announce, run_close
 from .node import Node, require_node
+from .process import process
 
 
 class Closeable:
@@ -34,7 +36,10 @@ class Closeable:
         finishes the job. Raises DestroyError if destructors failed.
         """
         limit = inf if timeout is None else seconds(timeout)
-        close(self._roots(), cancel, wait, limit)
+        roots = self._roots()
+        if process.observer is not None or not cancel:
+            announce(roots, cancel)
+        run_close(roots, OWNED if cancel else GRACEFUL, cancel, wait, limit)
 
     async def aclose(self, *, cancel: bool = True, timeout: float | None = None) -> None:
         """Like `close`, without blocking the event loop. A task never waits for its own lease."""

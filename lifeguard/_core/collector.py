@@ -24,7 +24,7 @@ from typing import Any, TypeAlias
 from warnings import warn
 
 from .._gate import gate
-from .._platform.interrupts import work_off
+from .._platform.interrupts import always, work_off
 from .._platform.stdlib import ThreadLocal, get_frame, in_forked_child
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -55,7 +55,8 @@ class _AfterPass:
 
     def __del__(self) -> None:
         if self.work:
-            copy_context().run(_do, self.work)  # `context.py` says why in a copy
+            copy_context().run(as_collector, *self.work[0])  # `context.py` says why in a copy
+            self.work.clear()
 
 
 # `_anyones` is asked first: touching a thread's locals while they are being cleared leaks them.
@@ -84,33 +85,34 @@ def as_collector(function: Callable[[Any], object], argument: object) -> None:
 
     If it returns text, that is given as a ResourceWarning at the line which was interrupted.
     """
-    _do([(function, argument)])
-
-
-def _do(work: list[_Work]) -> None:
-    if in_pass():
+    if _anyones.start is _latest.start and _mine.start is _latest.start:
         if not isinstance(_mine.stop, list):
             _mine.stop = []
         # Twice, since a Ctrl-C during the pass ends a finalizer before its first line.
-        _mine.stop += [_AfterPass(work), _AfterPass(work)]
+        later = [(function, argument)]
+        _mine.stop += [_AfterPass(later), _AfterPass(later)]
         return
     # One destructor can drop the next handle of a long chain, so these queue up and do not nest.
     me = gate.current_holder().stack
     if me in _queues:
-        _queues[me] += work
-        work.clear()
+        _queues[me].append((function, argument))
         return
     level = _users_level()
     # With no caller there is no errno to keep, and this thread's locals may be being cleared.
     errno, cffi = level and get_errno(), sys.modules.get("_cffi_backend")
     cffis_errno = cffi and cffi.get_errno()
+    queue: list[_Work] = []
     try:
-        while work:  # a signal handler may add more, up to the moment when the queue is removed
-            _queues[me] = work
-            work_off(work, partial(_do_one, level))
-            _queues.pop(me, None)
+        _queues[me] = queue
+        warning = function(argument)
+        if type(warning) is str:
+            warn(warning, ResourceWarning, level or 1)
+        del _queues[me]
+        if queue:
+            _do_queued(me, queue)
     except BaseException:
-        _queues.pop(me, None)
+        queue.append((function, argument))
+        _do_queued(me, queue)
         raise
     if level:
         set_errno(errno)
@@ -118,11 +120,19 @@ def _do(work: list[_Work]) -> None:
         cffi.set_errno(cffis_errno)
 
 
-def _do_one(level: int, work: _Work) -> None:
-    function, argument = work
-    warning = function(argument)
-    if type(warning) is str:
-        warn(warning, ResourceWarning, level + 2 if level else 1)
+def _do_queued(me: object, queue: list[_Work]) -> None:
+    def do(work: _Work) -> None:
+        function, argument = work
+        warning = function(argument)
+        if type(warning) is str:
+            warn(warning, ResourceWarning, _users_level() or 1)
+
+    def do_all() -> None:
+        _queues[me] = queue
+        work_off(queue, do)
+
+    while queue:  # a signal handler may add more, up to the moment when the queue is removed
+        always(do_all, partial(_queues.pop, me, None))
 
 
 def _users_level() -> int:

@@ -17,10 +17,10 @@ until this thread next writes outside a pass. By then the interrupted write is o
 
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, Protocol, TypeVar
 
-from .._platform.stdlib import ThreadLocal
+from .._platform.stdlib import get_ident
 from .collector import in_pass
 
 T = TypeVar("T")
@@ -64,18 +64,14 @@ def run_apart(function: Callable[[], T]) -> T:
     return context.run(function)
 
 
-class _Interrupted(ThreadLocal):  # type: ignore[misc, valid-type]
-    contexts: tuple[object, ...] = ()  # the newest copy, and a tuple like this of the rest
-
-
-_interrupted = _Interrupted()
+_kept: dict[int, list[Context]] = {}  # by thread
 
 
 def _set_keeping_the_table(variable: ContextVar[T], value: T) -> object:
     if in_pass():
-        _interrupted.contexts = copy_context(), _interrupted.contexts
-    elif _interrupted.contexts:
-        _interrupted.contexts = ()
+        _kept.setdefault(get_ident(), []).append(copy_context())
+    elif _kept:
+        _kept.pop(get_ident(), None)
     return variable.set(value)
 
 

@@ -83,6 +83,8 @@ def waits_of(holders: Iterable[Holder]) -> list[Sleeper]:
 
 def find_victim(sleep: Sleep) -> Sleeper | None:
     """If this sleep is on a cycle, the wait that has to fail."""
+    if sleep.wait.blockers() is None:
+        return None
     cycle = _cycle(sleep, lambda _: True)
     if cycle:
         cycle = _cycle(sleep, cycle.__contains__)

@@ -34,11 +34,9 @@ def can_be_cancelled(lease: Lease[Any]) -> bool:
     return lease._role == CALL
 
 
-def pin_beside(lease: Lease[Any]) -> Lease[Any]:
-    """Make a close wait for longer than a lease that is held. The pin is not counted as a call."""
-    pin = gate.admit(lease._node, PIN)
-    assert pin is not None
-    return pin
+def pin(beside: Any) -> Lease[Any] | None:
+    """Make a close of this handle or lease wait, though for no call. None if it is too late."""
+    return gate.admit(beside._node, PIN)
 
 
 def current_holder() -> Holder:

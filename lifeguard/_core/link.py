@@ -128,11 +128,11 @@ def close_dropped(node: Node) -> str | None:
     """Close the one reference whose handle has been collected. Returns the warning, if any."""
     if node.closed:
         return None
-    resource = node.resource if node.is_share else node
-    leaked = node.options.warn and resource.destroy is not None and not resource.skip
+    resource, options = node.resource if node.is_share else node, node.options
+    leaked = options.warn and resource.destroy is not None and not resource.skip
     if node.trace is not None and node.trace.on_drop(node, leaked):
         leaked = False
-    run_close([node], GRACEFUL if node.options.is_whole else ALONE, False, False, inf)
+    run_close([node], GRACEFUL if options.is_whole else ALONE, False, False, inf)
     if node.is_scope:
         for child in node.children():
             child.handle = None

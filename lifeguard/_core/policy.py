@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 from .._errors import ClosedError
 from .._gate import gate
 from .._gate.terms import CALL, PIN, Wake
-from .._platform.interrupts import or_else
 from .._platform.stdlib import main_thread_ident
 from .arguments import check_function
 from .cancel import cancel_lease, disarm
@@ -56,12 +55,12 @@ def lease_without_lock(handle: Any) -> Any:
 
 def _admit(node: Node, role: int, lock: object, handle: object) -> Any:
     leases: list[Any] = []
-
-    def take() -> Any:
+    try:
         leases.append(gate.admit(node, role, lock, handle))
         return leases[0] and admitted(leases[0], None)
-
-    return or_else(take, partial(release_all, leases))
+    except BaseException:
+        release_all(leases)
+        raise
 
 
 def admitted(lease: Any, on_cancel: Wake | None) -> Any:

@@ -179,17 +179,17 @@ class Wait:
             if error is None:
                 return None
             raise error
-        left = min(self.due - now, self._left_of_the_exit(now), timer.stand_in())
+        left = min(self.due - now, timer.stand_in(), self.pause())
+        if process.exit_due is not None and self.obeys_deadline and acting():
+            left = min(left, self._left_of_the_exit(process.exit_due, now))
         if now - self.began >= STALL:
             self.log_stall()
         self._enter_sleep()
-        return min(left, self.pause())
+        return left
 
-    def _left_of_the_exit(self, now: float) -> float:
+    def _left_of_the_exit(self, exit_due: float, now: float) -> float:
         """The exit does not bound a destructor, so it has to bound what a destructor waits for."""
-        if process.exit_due is None or not (self.obeys_deadline and acting()):
-            return inf
-        left = max(process.exit_due, self.began + _LEAST_AT_EXIT) - now
+        left = max(exit_due, self.began + _LEAST_AT_EXIT) - now
         if left <= 0:
             raise BusyError(f"{self.subject()} outlasted the exit timeout:{self.explain() or ''}")
         return left

@@ -11,17 +11,21 @@ At least one of them sees the other's step. If both do, only one can take the va
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 
 from .interrupts import or_else
 from .threads import Task, run_task
 
 
 class Lane:
-    """At most `width` tasks at a time, on threads from `launch`."""
+    """At most `width` tasks at a time, on threads from `launch`.
 
-    def __init__(self, width: int, launch: Callable[[Task], bool]) -> None:
-        self._width, self._launch = width, launch
+    A lane whose tasks are only other lanes' has no need of `run_task`, and can `run` them directly.
+    """
+
+    def __init__(
+        self, width: int, launch: Callable[[Task], bool], run: Callable[[Task], object] = run_task
+    ) -> None:
+        self._width, self._launch, self._run = width, launch, run
         self.reset()
 
     def reset(self) -> None:
@@ -56,9 +60,13 @@ class Lane:
 
     def _drain(self) -> None:
         while True:
-            with suppress(IndexError):
-                while self._tasks:
-                    run_task(self._tasks.popleft())
+            while self._tasks:
+                try:
+                    task = self._tasks.popleft()
+                except IndexError:
+                    break
+                self._run(task)
+                del task
             self._add_vacancy()
             if not (self._tasks and self._take_vacancy()):
                 return self._drained()

@@ -16,7 +16,7 @@ def gevent_hub() -> Any:
 
 def current_greenlet() -> Any:
     """The running greenlet of gevent's. None for a thread's main one."""
-    if gevent_hub() is None:
+    if "gevent" not in sys.modules or gevent_hub() is None:
         return None
     greenlet = sys.modules["greenlet"].getcurrent()
     return None if greenlet.parent is None else greenlet
@@ -42,7 +42,7 @@ def trio_task() -> Any:
 
 def current_task() -> Any:
     """The running asyncio or Trio task, if any."""
-    task = trio_task()
+    task = trio_task() if "trio" in sys.modules else None
     if task is not None:
         return task
     loop = running_asyncio_loop()

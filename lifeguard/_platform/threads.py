@@ -18,7 +18,6 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from queue import Empty
@@ -117,8 +116,8 @@ class ThreadCache:
             except RuntimeError:
                 begin()
 
-        # `Thread.start` locks and waits, which the collector must not do, so a bare thread calls
-        # it.
+        # `Thread.start` locks and waits, which the collector must not do, so a bare thread
+        # calls it.
         try:
             self._starting.add(token)
             start_new_thread(begin if threads_are_greenlets() else start, ())
@@ -141,9 +140,11 @@ class ThreadCache:
 
     def _run_one(self, inbox: Any) -> None:
         """Call the oldest task, if there is one, and go on the idle list."""
-        then = None
-        with suppress(IndexError):
+        try:
             task, then = self._tasks.popleft()
+        except IndexError:
+            then = None
+        else:
             run_task(task)
             del task
         self._idle[inbox] = None

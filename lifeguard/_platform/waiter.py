@@ -49,7 +49,7 @@ class Waiter:
 
 async def checkpoint() -> None:
     """Be a checkpoint for Trio. Under anyio on asyncio, raise in a scope that is cancelled."""
-    if trio_task() is not None:
+    if "trio" in sys.modules and trio_task() is not None:
         await sys.modules["trio"].lowlevel.checkpoint()
     elif "anyio.lowlevel" in sys.modules and running_asyncio_loop() is not None:
         await sys.modules["anyio.lowlevel"].checkpoint_if_cancelled()
@@ -74,8 +74,10 @@ class AsyncWaiter:
             raise RuntimeError("lifeguard can be awaited only under asyncio, Trio or anyio")
 
     def wake(self) -> None:
-        with suppress(RuntimeError):  # the loop has ended
+        try:
             self._call_soon(self._wake_on_loop)
+        except RuntimeError:  # the loop has ended
+            return
 
     def _wake_on_loop(self) -> None:
         self._woken = True

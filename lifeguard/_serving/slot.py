@@ -27,7 +27,6 @@ from .._errors import ClosedError
 from .._gate import Lease
 from .._platform.interrupts import always, require_stack
 
-T = TypeVar("T")
 V = TypeVar("V", bound=Handle[Any] | HasHandle[Any])
 
 
@@ -90,17 +89,20 @@ class Slot(Closeable, Source, Generic[V]):
                 if self._latest() is version:
                     raise
 
-    def _current_name(self) -> str:
-        return self._latest().handle.name
-
-    def _hold(self) -> Lease[Any]:
-        """A lease that does not take the lock."""
-        return self._with_current(lambda version: version.handle._hold())
+    def _current(self) -> Handle[Any]:
+        return self._latest().handle
 
     def current(self) -> V:
         """A share of the current version. It outlives swaps, and is the caller's to close."""
-        share: V = self._with_current(_share)
-        return share
+        while True:
+            version = self._open_version()
+            given: Any = version.given if hasattr(version.given, "share") else version.handle
+            try:
+                share: V = given.share()
+                return share
+            except ClosedError:
+                if self._latest() is version:
+                    raise
 
     def swap(self, new: V) -> V:
         """Make `new` current, and return the old version, closed. Its calls run to their end.
@@ -148,19 +150,6 @@ class Slot(Closeable, Source, Generic[V]):
             raise refusal(f"the slot of {version.handle.name!r} is closed")
         return version
 
-    def _with_current(self, use: Callable[[_Version], T]) -> T:
-        while True:
-            version = self._open_version()
-            try:
-                return use(version)
-            except ClosedError:
-                if self._latest() is version:
-                    raise
-
 
 def _leased(value: Any, lease: Lease[Any]) -> Any:
     return value.__leased__(lease)
-
-
-def _share(version: _Version) -> Any:
-    return (version.given if hasattr(version.given, "share") else version.handle).share()

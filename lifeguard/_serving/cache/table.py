@@ -25,7 +25,7 @@ from functools import partial
 from math import inf
 from time import monotonic
 
-from ..._core.handle import Handle, HandleLike
+from ..._core.handle import Handle, HandleLike, Service
 from ..._core.leases import current_holder
 from ..._core.log import log
 from ..._core.version import on_close
@@ -61,7 +61,7 @@ class Count:
 class Table(Crowd):
     def __init__(self, settings: Settings, name: str, owner: HandleLike | None) -> None:
         self.settings = settings
-        self.handle: Handle[str] = Handle(name, None, name=name, owner=owner, warn=False)
+        self.handle: Handle[str] = Service(name, None, name=name, owner=owner, warn=False)
         self.jobs = Jobs(self._update)
         self.hits, self.misses, self.loads, self.evictions = Count(), Count(), Count(), Count()
 
