@@ -41,6 +41,7 @@ _ALL_RESOURCES = 512
 
 _POLL = 0.1  # not every platform interrupts a wait for Ctrl-C
 _STOP_GRACE = 1.0  # how long Ctrl-C waits for the function to return
+_LET_GO = 0.02  # how long a task does, after its deadline: enough for one that can be stopped
 
 # Each resource has a queue of its own, so a busy one holds up no other.
 _trunk = Lane(_ALL_RESOURCES, threads.start, operator.call)
@@ -125,14 +126,14 @@ class Job(Call):
             raise
         return self._take_outcome()
 
-    def raise_if_given_up(self) -> None:
-        """If its request or its timeout has stopped it. A close leaves the caller waiting.
+    def is_given_up(self) -> bool:
+        """Whether its request or its timeout has stopped it. A close leaves the caller waiting.
 
         A function that is not running yet will see the stop, and the job will be done at once.
         """
-        is_stopped = self._parent is not None and self._parent.cancelled
-        if self._running and (is_stopped or self._due <= monotonic()):
-            self.check()
+        if not self._running:
+            return False
+        return self._due <= monotonic() or (self._parent is not None and self._parent.cancelled)
 
     def _stop_and_linger(self) -> None:
         self.cancel()
@@ -260,7 +261,7 @@ class _Ending(Wait):
         runner = None if lease is None else holder_of(lease)
         return None if runner is None else Blockers([(1, [runner])])
 
-    def timeout_error(self) -> None:
+    def timeout_error(self) -> BaseException | None:
         return None
 
     def pause(self) -> float:
@@ -279,6 +280,9 @@ class _Outcome(_Ending):
         self._job.start(self._executor, urgent=not self.is_async)
 
     def is_over(self) -> bool:
-        if self.is_async and not self._job._done:
-            self._job.raise_if_given_up()
+        if self.is_async and self.due == inf and self._job.is_given_up():
+            self.due = monotonic() + _LET_GO
         return self._job._done
+
+    def timeout_error(self) -> BaseException:
+        return self._job._error(self._job._reason() or CallCancelledError)

@@ -60,7 +60,7 @@ def test_the_function_sees_the_callers_context(call, handle):
 def test_a_timeout_stops_the_call(call, handle):
     with pytest.raises(DeadlineError, match=r"^the run of 'engine' passed its deadline$"):
         call(handle, Engine.work, timeout=0.02, cancel=Engine.interrupt)
-    assert handle.leases == 0
+    until(lambda: handle.leases == 0)  # a task does not wait for that
 
 
 def test_a_zero_timeout_never_starts(call, handle):
@@ -180,6 +180,7 @@ def test_a_stop_reaches_the_calls_inside_a_call(call, handle, engine):
     with Handle("pipeline", None, name="pipeline") as outer:
         with pytest.raises(DeadlineError, match="'pipeline'"):
             call(outer, pipeline, timeout=0.02)
+        until(lambda: outer.leases == 0)  # a task does not wait for that
         running = in_thread(call, outer, pipeline)
         engine.until_working()
         outer.cancel()

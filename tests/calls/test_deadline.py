@@ -45,7 +45,7 @@ def test_it_stops_the_call_in_flight_and_refuses_later_ones(handle, way):
             way(handle, never_called)
         assert (request.cancelled, request.remaining) == (True, 0)
     assert way(handle, type) is Engine
-    assert handle.leases == 0
+    until(lambda: handle.leases == 0)  # a task does not wait for that
 
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)

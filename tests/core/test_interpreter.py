@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import lifeguard
-from tests.children import run_clean
+from tests.children import run, run_clean
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs pthreads and raise()")
 
@@ -107,7 +107,9 @@ def test_a_legacy_subinterpreter_leaves_the_main_ones_handles_alone():
         with handle.lease():
             print("still open")
     """
-    assert run_clean(code) == ["still open", "destroyed"]
+    result = run(code)
+    assert (result.returncode, result.stdout) == (0, "still open\ndestroyed\n")
+    assert ("another interpreter" in result.stderr) == lifeguard.ACCELERATED
 
 
 def test_ctrl_c_as_a_collected_handles_close_is_put_off_makes_no_other_noise():
