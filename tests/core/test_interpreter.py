@@ -101,7 +101,6 @@ def test_a_legacy_subinterpreter_leaves_the_main_ones_handles_alone():
         else:
             import _xxsubinterpreters as interpreters
             other = interpreters.create(isolated=False)
-        interpreters.run_string(other, "import warnings; warnings.simplefilter('ignore')")
         interpreters.run_string(other, "try: import lifeguard\\nexcept ImportError: pass")
         interpreters.destroy(other)
         with handle.lease():
