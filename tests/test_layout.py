@@ -1,6 +1,7 @@
 """Rules of the source that import-linter cannot hold."""
 
 import ast
+import re
 import sys
 
 from tests.children import ROOT
@@ -46,3 +47,21 @@ def test_private_names_of_the_standard_library_are_used_in_one_module():
 def test_control_they_are_noticed():
     source = "import sys, _ctypes\nfrom os import _exit, _wrap_close\nsys._getframe()"
     assert violations(source) == {"_ctypes", "os._wrap_close", "sys._getframe"}
+
+
+def files_with(pattern):
+    return {
+        path.relative_to(ROOT / "lifeguard").as_posix()
+        for path in (ROOT / "lifeguard").rglob("*.py")
+        if re.search(pattern, path.read_text(encoding="utf-8"))
+    }
+
+
+def test_only_the_gate_and_the_core_touch_a_node():
+    folders = {path.split("/")[0] for path in files_with(r"\._node\b")}
+    assert folders == {"_core", "_gate"}
+
+
+def test_threads_start_in_one_module():
+    found = files_with(r"\bthreading\.(Thread|Timer)\(|\bstart_new_thread\(")
+    assert {path for path in found if not path.startswith("_cli/")} == {"_platform/threads.py"}
