@@ -42,7 +42,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "watch",
         "linelist",
-        "Also watch any of fds, threads, children, maps and memory, or all.",
+        "Also watch any of fds, threads, children, tasks, temp, ipc, maps and memory, or all.",
         action="append",
         metavar="KINDS",
     )
@@ -63,7 +63,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "memory_threshold",
         "string",
-        "The most native heap that a test or fixture may leave allocated (default: 1MB).",
+        "The least native heap that is a leak, if it is left allocated (default: 4MB).",
         metavar="SIZE",
     )
     parser.addini(

@@ -3,12 +3,14 @@
 `suites.py` measures watching on public suites.
 """
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from tests.ort import models
@@ -42,6 +44,11 @@ def test_run(model, buffer, number):
     with buffer.lease() as x:
         assert model.run(None, {"x": x * number})[0][0, 0] == 2 * number
 """
+HOLES = "ROWS = [bytes(600) for _ in range(1_000_000)][::2]"
+KNOWN = [
+    {"test": f"test_suite.py::test_run[{n}]", "kind": "fd", "function": f"app.f{n}", "count": 1}
+    for n in range(20_000)
+]
 
 
 # Prints the median time of the first and of the last tenth of the tests, from setup to verdict.
@@ -65,7 +72,7 @@ def pytest_unconfigure():
 """
 PLUGIN = ["-p", "_lifeguard_pytest"]
 NO_PLUGIN = ["-p", "empty"]  # for a `-p`, pytest takes time to search the entry points
-WATCHES = ["--lifeguard-watch=fds,threads,children,maps", "--lifeguard-watch=all"]
+WATCH = "--lifeguard-watch=all"
 
 
 def measure() -> Iterator[Row]:
@@ -74,6 +81,8 @@ def measure() -> Iterator[Row]:
         Path(folder, "test_suite.py").write_text(SUITE)
         Path(folder, "test_one.py").write_text("def test_it(): pass")
         Path(folder, "test_long.py").write_text(SUITE.replace("1000", "10_000"))
+        Path(folder, "test_holes.py").write_text(SUITE + HOLES)
+        Path(folder, "known.json").write_text(json.dumps({"version": 2, "known": KNOWN}))
         Path(folder, "timer.py").write_text(TIMER)
         Path(folder, "empty.py").touch()
         env = os.environ | {
@@ -98,12 +107,21 @@ def measure() -> Iterator[Row]:
         yield Row("pytest with no flag, one test", "no plugin", value, must=1.03, detail=detail)
         value, detail = cost("test_suite.py", ["--lifeguard"], 9)
         yield Row("`pytest --lifeguard`, 1,000 tests", "no plugin", value, must=1.1, detail=detail)
-        for flag in WATCHES:
-            value, detail = cost("test_suite.py", [flag], 3)
-            yield Row(f"`pytest {flag}`, 1,000 tests", "no plugin", value, detail=detail)
+        value, detail = cost("test_suite.py", [WATCH], 3)
+        yield Row(f"`pytest {WATCH}`, 1,000 tests", "no plugin", value, detail=detail)
 
-        output = pytest("test_long.py", "-p", "timer", *PLUGIN, WATCHES[-1])
+        output = pytest("test_long.py", "-p", "timer", *PLUGIN, WATCH)
         first, last = map(float, output.split()[-2:])
-        name = f"`{WATCHES[-1]}`, a test in the last 1,000 of 10,000"
+        name = f"`{WATCH}`, a test in the last 1,000 of 10,000"
         detail = f"{duration(last)} against {duration(first)}"
         yield Row(name, "the first 1,000", last / first, must=1.15, detail=detail)
+
+        def typical(*args: str) -> float:
+            return float(pytest(*args, "-p", "timer", *PLUGIN, WATCH).split()[-1])
+
+        for name, args in [
+            ("a heap with 500,000 holes", ["test_holes.py"]),
+            ("a baseline of 20,000 entries", ["test_suite.py", "--lifeguard-baseline=known.json"]),
+        ]:
+            value, detail = ratio(partial(typical, *args), partial(typical, "test_suite.py"), 3)
+            yield Row(f"`{WATCH}`, a test with {name}", "without", value, must=1.15, detail=detail)

@@ -1,4 +1,4 @@
-"""What watching costs on seven public suites. It needs a package index, and about ten minutes."""
+"""What watching costs on seven public suites. It needs a package index, and about five minutes."""
 
 import tempfile
 import time
@@ -9,7 +9,7 @@ from tests.audit.suites import SUITES
 
 from .comparison import Row, ratio
 
-WATCHES = [("fds,threads,children,maps", 1.15, 1.05), ("all", 1.5, None)]
+MUST = {"lmdb": 1.2}  # and 1.5 for the others
 SECONDS = 15  # for each side of a ratio
 
 
@@ -26,10 +26,9 @@ def measure(suites=SUITES) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             run = suite.install(folder)
             rounds = max(1, round(SECONDS / seconds(run)))
-            for kinds, must, aim in WATCHES:
-                # Real leaks are found and judged as ever. The baseline only spares their failures.
-                flags = ["--lifeguard-baseline=known.json", "--lifeguard-update-baseline"]
-                watched = partial(seconds, run, f"--lifeguard-watch={kinds}", *flags)
-                value, detail = ratio(watched, partial(seconds, run), rounds)
-                name = f"`--lifeguard-watch={kinds}`, {suite.name}"
-                yield Row(name, "no plugin", value, must, aim, detail=detail)
+            # Real leaks are found and judged as ever. The baseline only spares their failures.
+            flags = ["--lifeguard-baseline=known.json", "--lifeguard-update-baseline"]
+            watched = partial(seconds, run, "--lifeguard-watch=all", *flags)
+            value, detail = ratio(watched, partial(seconds, run), rounds)
+            name = f"`--lifeguard-watch=all`, {suite.name}"
+            yield Row(name, "no plugin", value, MUST.get(suite.name, 1.5), detail=detail)

@@ -16,12 +16,12 @@ from ..audit._allow import Allow
 from ..audit._entry import Entry
 from ..audit._formats import dot, json_document, record, writable
 from ..audit._recorder import Account, recorder
-from ..audit._text import count, tree
+from ..audit._text import count, kept_list, kept_note, tree
 from ..audit._verdict import judge, trial
 from ..audit._watch import options
-from ..audit._watch.holders import held_by
-from ..audit._watch.kind import CannotWatch, Kind, Thing
-from ..audit._watch.watch import Watch
+from ..audit._watch.holders import Holdings
+from ..audit._watch.kind import CannotWatch
+from ..audit._watch.watch import Owner, Watch
 from .program import CannotRun, Program
 
 _FORMATS: dict[str, Callable[[Sequence[Entry]], str]] = {
@@ -71,7 +71,7 @@ def add_parser(subparsers: Any) -> None:
         "--memory-threshold",
         default=options.THRESHOLD,
         metavar="SIZE",
-        help="the most native heap that may stay allocated (default: 1MB)",
+        help="the least native heap that is a leak if it stays allocated (default: 4MB)",
     )
     parser.add_argument("-m", action="store_true", dest="is_module", help="run a module")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -104,8 +104,10 @@ def _audit(args: argparse.Namespace) -> int:
         recorder.ambient = None
         if os.getpid() != pid:  # a forked child
             return
-        watched = [] if watch is None else judge(watch.conclude(account, owner=_logging))
+        watched = [] if watch is None else judge(watch.conclude(account, owner=_logging()))
         leaks = judge(trial(account)) + watched
+        if watch is not None and watch.let_pass:
+            _say(f"let pass, as made once and kept:\n{kept_list(map(kept_note, watch.let_pass))}")
         _say(f"{count(leaks)}:\n{tree(leaks)}" if leaks else "no leaks")
         status = int(bool(leaks) and args.strict)
         if path is not None:
@@ -121,7 +123,6 @@ def _audit(args: argparse.Namespace) -> int:
     recorder.ambient = account
     if watch is not None:
         watch.begin(account)
-        watch.run(True)
     try:
         return program.run() or status
     finally:
@@ -142,11 +143,11 @@ def _watch(args: argparse.Namespace, program: Program) -> Watch | None:
     return watch
 
 
-def _logging(kind: Kind, thing: Thing) -> Account | None:
+def _logging() -> Owner:
     """`logging` closes its handlers at exit, but only after the verdict."""
     handlers = [each for each in gc.get_objects() if issubclass(type(each), logging.Handler)]
-    is_held = any(kind.stands_for(value, thing) for value in held_by(handlers, deepest=5))
-    return Account(Allow()) if is_held else None
+    held, nobody = Holdings(handlers, deepest=5), Account(Allow())
+    return lambda kind, thing: nobody if (kind, thing) in held else None
 
 
 def _extension(path: str) -> str:

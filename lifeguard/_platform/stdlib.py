@@ -15,6 +15,7 @@ import os
 import sys
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
 from queue import SimpleQueue as _AnyQueue
@@ -46,6 +47,7 @@ has_gil: Callable[[], bool] = getattr(sys, "_is_gil_enabled", lambda: True)
 run_atexit_hooks: Callable[[], None] = atexit._run_exitfuncs
 DummyThread: type[threading.Thread] = threading._DummyThread
 FORK_EXEC = ("_posixsubprocess", "fork_exec")  # how multiprocessing starts a new interpreter
+SHM_OPEN = ("_posixshmem", "shm_open")  # how it makes shared memory
 
 # These take and give plain numbers, and unlike `signal`'s own, are not Python code.
 get_python_handler: Callable[[int], Any] = _original("_signal", "getsignal")
@@ -195,6 +197,37 @@ def around_imports(before: Callable[[str], object], after: Callable[[str], objec
                 after(self._name)
 
     bootstrap["_ModuleLockManager"] = Manager
+
+
+# Where the standard library makes what it then keeps for the whole process, a loop or a queue.
+_HELPERS = {f"multiprocessing.{name}" for name in ("resource_tracker", "resource_sharer", "heap")}
+_KEEPERS = {
+    "multiprocessing.forkserver": "ensure_running",
+    "multiprocessing.queues": "_start_thread",
+    "multiprocessing.util": "get_temp_dir",
+    "asyncio.events": "get_event_loop",
+    "asyncio.base_events": "run_in_executor",
+}
+
+
+def keeps_for_itself(module: str, function: str) -> bool:
+    return module in _HELPERS or _KEEPERS.get(module) == function
+
+
+def semaphore_name(value: Any) -> str | None:
+    """The name, if this is the core of one of multiprocessing's locks and it has one."""
+    is_lock = type(value) is getattr(sys.modules.get("_multiprocessing"), "SemLock", None)
+    return value.name if is_lock else None
+
+
+def shrink_interned_strings(size: int) -> None:
+    """Make the interpreter rebuild its table of interned strings, if that takes `size` bytes.
+
+    `pathlib` interns each part of a path. The table does not shrink when they go, but only once its
+    spare slots are used up. Where interned strings are never freed, there is nothing to gain.
+    """
+    if sys.version_info[:2] != (3, 12) and has_gil() and size < 100_000_000:
+        deque(map(sys.intern, map(hex, range(size // 16))), maxlen=0)
 
 
 def intercept_warnings(is_taken: Callable[[warnings.WarningMessage], bool]) -> None:

@@ -9,8 +9,9 @@ from ._recorder import Origin, origin_of
 from ._stack import Line, lines, users_line
 
 Kind: TypeAlias = Literal[
-    "open", "closed", "dropped", "lease", "fd", "thread", "child", "map", "memory", "instance"
-]
+    "open", "closed", "dropped", "lease",
+    "fd", "thread", "child", "task", "temp", "ipc", "map", "memory", "instance",
+]  # fmt: skip
 HANDLES = ("open", "closed", "dropped")
 
 

@@ -4,12 +4,10 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 from .._core.records import current_task
 from .._errors import LifeguardError
-from .._platform.stdlib import get_frame
 from ._allow import Allow
 from ._entry import Entry
 from ._recorder import Block
@@ -35,10 +33,10 @@ class no_leaks:
     """Raise LeakError if a `with` or `async with` block, or a decorated function, leaks.
 
     A leak is a handle still open, a lease still held, or a handle dropped unclosed. `watch` adds
-    any of "fds", "threads" (as `threads=True` does), "children", "maps" and "memory", or "all".
-    `track` has classes, or their dotted names, whose instances must be closed. `allow` has
-    shell-style patterns for the names of deliberate leaks, or for the modules that make them. A
-    block that raises is not judged.
+    any of "fds", "threads" (as `threads=True` does), "children", "tasks", "temp", "ipc", "maps" and
+    "memory", or "all". `track` has classes, or their dotted names, whose instances must be closed.
+    `allow` has shell-style patterns for the names of deliberate leaks, or for the modules that make
+    them. A block that raises is not judged.
     """
 
     __module__ = "lifeguard.audit"
@@ -58,9 +56,9 @@ class no_leaks:
         self._entered: tuple[Block, Watch | None] | None = None
 
     def __enter__(self) -> None:
-        self._enter(get_frame(1))
+        self._enter()
 
-    def _enter(self, caller: FrameType) -> None:
+    def _enter(self) -> None:
         if self._entered is not None:
             raise RuntimeError("this no_leaks() is in use; call no_leaks() again for each block")
         watch = Watch(self._options) if self._options else None
@@ -70,14 +68,13 @@ class no_leaks:
         self._entered = block, watch
         if watch is not None:
             watch.begin(block)
-            watch.run(True, caller)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         __tracebackhide__ = True
         _raise_for(judge(self._leave(has_failed=kind is not None)))
 
     async def __aenter__(self) -> None:
-        self._enter(get_frame(1))
+        self._enter()
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         __tracebackhide__ = True

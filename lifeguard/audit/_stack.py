@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -11,9 +13,11 @@ from typing import TypeAlias
 # Innermost first: the code, line number and module of each frame. It refers to no local variable.
 Stack: TypeAlias = tuple[tuple[CodeType, int, str], ...]
 
-_USER_FRAMES = 6
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(functools.__file__) + os.sep
+_TESTS = re.compile(r"[/\\](tests[/\\]|(test_[^/\\]*|[^/\\]*_test|tests|conftest)\.py$)")
+_SITE = re.compile(r".*[/\\](site|dist)-packages(?=[/\\])")
+_SYSTEM = ("/usr/lib", "/usr/share/", "/lib", "/var/lib/", "/var/cache/", "/var/db/", "/run/")
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,27 @@ def author(path: str) -> Author:
         return Author.RUNNER
     if path.startswith(_PACKAGE):
         return Author.PLUMBING
-    if "site-packages" in folders or "dist-packages" in folders:
-        return Author.PACKAGE
+    if site := _SITE.match(path):  # a package's tests may be installed with it
+        return Author.USER if _TESTS.search(path, site.end()) else Author.PACKAGE
     return Author.PLUMBING if path.startswith((_STDLIB, "<frozen ")) else Author.USER
+
+
+def is_library(path: str, module: str) -> bool:
+    """Whether this is a package's code, installed or in its checkout, rather than a test's."""
+    if author(path) is Author.PACKAGE:
+        return True
+    package = getattr(sys.modules.get(module), "__package__", None)
+    if not package or module == "__main__":
+        return False
+    return not _TESTS.search(f"/{module.replace('.', '/')}.py")
+
+
+def is_installed(path: str) -> bool:
+    """Whether this file came with a package, with Python or with the system."""
+    if _SITE.match(path):
+        return True
+    folders = (*_SYSTEM, f"{sys.base_prefix}/lib/", f"{sys.base_prefix}/share/")
+    return path.startswith(folders) and _shorten(path) == path
 
 
 def author_of(frame: FrameType) -> Author:
@@ -72,15 +94,13 @@ def author_of(frame: FrameType) -> Author:
 def capture(frame: FrameType | None) -> Stack:
     """The frames of users and installed packages, from this one outwards."""
     frames = []
-    wanted = _USER_FRAMES
-    while frame is not None and wanted:
+    while frame is not None:
         code = frame.f_code
         by = author(code.co_filename) if code.co_filename[:1] != "<" else author_of(frame)
         if by is RUNNER:
             break
         if by is not PLUMBING:
             frames.append((code, frame.f_lineno or 0, str(frame.f_globals.get("__name__"))))
-            wanted -= by is USER
         frame = frame.f_back
     return tuple(frames)
 

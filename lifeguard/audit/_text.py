@@ -3,22 +3,13 @@
 import linecache
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, get_args
 
-from ._entry import HANDLES, Entry
+from ._entry import HANDLES, Entry, Kind
 from ._stack import Line, is_users
 
-LABELS = {
-    "open": "open",
-    "closed": "closed but not destroyed",
-    "dropped": "dropped unclosed",
-    "lease": "lease",
-    "fd": "fd",
-    "thread": "thread",
-    "child": "child",
-    "map": "map",
-    "memory": "memory",
-    "instance": "instance",
-}
+LABELS: dict[str, str] = {kind: kind for kind in get_args(Kind)}
+LABELS |= {"closed": "closed but not destroyed", "dropped": "dropped unclosed"}
 _LISTED = 4  # names or holders in one heading
 _CALLERS = 3
 _DEEPEST = 32  # levels of indentation; a long chain of owners would otherwise take quadratic space
@@ -28,6 +19,16 @@ def count(leaks: Sequence[Entry]) -> str:
     """A closed handle is listed as the victim of a leak, and is not one."""
     number = sum(leak.kind != "closed" for leak in leaks)
     return f"{number} leak{'' if number == 1 else 's'}"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size:,} bytes"
+
+
+def size_in(detail: str) -> float:
+    """The bytes in a detail that begins with a `size_text`."""
+    number, unit = detail.replace(",", "").split()[:2]
+    return float(number) * (1e6 if unit == "MB" else 1)
 
 
 def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
@@ -54,6 +55,34 @@ def tree(entries: Sequence[Entry], *, grouped: bool = True) -> str:
         if group[0].kind in HANDLES:
             pending += groups((child for entry in group for child in under[entry.id]), depth + 1)
     return "\n".join(text)
+
+
+class KeptNote(NamedTuple):
+    """Something that was let pass as made once and kept."""
+
+    maker: str
+    kind: str
+    name: str
+    place: str
+
+
+def kept_note(entry: Entry) -> KeptNote:
+    maker = entry.stack[0].module.partition(".")[0] if entry.stack else "C code"
+    if entry.kind == "memory":
+        return KeptNote("the run", entry.kind, entry.detail, "")
+    return KeptNote(maker, entry.kind, repr(entry.name), str(entry.where or ""))
+
+
+def kept_list(notes: Iterable[KeptNote]) -> str:
+    """One line for each maker and kind, however often a pool was replaced."""
+    groups = defaultdict(list)
+    for note in notes:
+        groups[note.maker, note.kind].append(note)
+    rows = []
+    for (maker, kind), group in sorted(groups.items()):
+        place = f", first at {group[0].place}" if group[0].place else ""
+        rows.append(f"{maker} kept {kind} ({len(group)}): {_some(n.name for n in group)}{place}")
+    return "\n".join(map(printable, rows))
 
 
 def _heading(group: list[Entry], is_root: bool) -> str:
@@ -85,12 +114,20 @@ def _trail(group: list[Entry]) -> Iterator[str]:
     if len(innermost := {stack[0] for stack in stacks} - {where}) == 1:
         line = innermost.pop()
         yield f"through {line.module}:{line.line} in {line.function}"
-    callers = [list(filter(is_users, stack))[1 : _CALLERS + 1] for stack in stacks]
+    callers = [_callers(stack) for stack in stacks]
     for lines in zip(*callers, strict=False):
         if len(distinct := sorted(set(lines), key=lambda line: (line.file, line.line))) > 1:
             yield f"called from {_some(map(str, distinct))}"
             break
         yield f"called from {_with_source(lines[0])}"
+
+
+def _callers(stack: Sequence[Line]) -> list[Line]:
+    """The nearest few, and then the test's own line, or else the outermost."""
+    callers = list(filter(is_users, stack))[1:]
+    further = callers[_CALLERS:]
+    tests = [line for line in further if line.function.startswith("test")]
+    return callers[:_CALLERS] + (tests or further)[-1:]
 
 
 def _with_source(line: Line) -> str:

@@ -1,12 +1,14 @@
 """Public test suites that know nothing of lifeguard, from their source distributions.
 
-Only tests that stay on loopback are chosen. Fetching them needs a package index.
+Only tests that stay on loopback are chosen. Fetching them needs a package index. To run one:
+`python -m tests.audit.suites NAME --lifeguard-watch=all`.
 """
 
 import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 import venv
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,18 +23,22 @@ class Suite:
     args: str
     needs: str = ""
 
-    def install(self, folder):
+    def install(self, folder, *plugins):
         """Make a virtual environment and unpack the source. Returns a function that runs pytest."""
         venv.create(folder)
         python = [sys.executable, "-m", "pip", "--quiet", "--python", Path(folder, "bin", "python")]
         release = f"{self.name}=={self.version}"
-        needs = ["pytest==9.2.0", "psutil", release, *self.needs.split()]
+        needs = ["pytest==9.2.0", "psutil", release, *self.needs.split(), *plugins]
         subprocess.run([*python, "install", *needs], check=True)
-        source = ["--no-deps", "--no-binary", self.name, "--dest", folder, release]
-        subprocess.run([*python, "download", *source], check=True)
-        [archive] = Path(folder).glob("*.tar.gz")
-        with tarfile.open(archive) as tar:
-            tar.extractall(folder, filter="data")
+        if "--pyargs" in self.args:  # its tests are installed with it
+            (root := Path(folder, "empty")).mkdir()
+        else:
+            source = ["--no-deps", "--no-binary", self.name, "--dest", folder, release]
+            subprocess.run([*python, "download", *source], check=True)
+            [archive] = Path(folder).glob("*.tar.gz")
+            with tarfile.open(archive) as tar:
+                tar.extractall(folder, filter="data")
+            root = str(archive).removesuffix(".tar.gz")
 
         # Not the checkout itself, whose metadata would load the plugin even with no flag.
         (path := Path(folder, "path")).mkdir()
@@ -43,7 +49,7 @@ class Suite:
             plugin = ["-p", "_lifeguard_pytest"] if flags else []
             return subprocess.run(
                 [Path(folder, "bin", "pytest"), "-q", *self.args.split(), *plugin, *flags],
-                cwd=str(archive).removesuffix(".tar.gz"),
+                cwd=root,
                 env={
                     **os.environ,
                     "PYTHONPATH": str(path),
@@ -52,7 +58,7 @@ class Suite:
                 },
                 capture_output=True,
                 text=True,
-                timeout=240,
+                timeout=900,
             )
 
         return run
@@ -103,3 +109,22 @@ SUITES = [
         "uvicorn[standard] a2wsgi anyio httpx2 pytest-mock trustme wsproto",
     ),
 ]
+# These are not timed. The last four did not shape the rules.
+OTHERS = [
+    Suite("h5py", "3.16.0", "--pyargs h5py -k not(ros3)", "pytest-mpi"),  # ros3 reads from S3
+    Suite(
+        "joblib",
+        "1.6.0",
+        "joblib/test --ignore=joblib/test/test_dask.py",
+        "numpy lz4 threadpoolctl pytest-asyncio",
+    ),
+    Suite("aiosqlite", "0.22.1", "aiosqlite/tests/smoke.py"),
+    Suite("click", "8.5.1", "tests"),
+    Suite("watchdog", "7.1.1", "tests -k not(mount)", "pytest-timeout flaky PyYAML"),
+    Suite("zstandard", "0.26.0", "tests --import-mode=importlib --ignore-glob=*fuzzing*", "cffi"),
+]
+
+if __name__ == "__main__":
+    [suite] = [each for each in SUITES + OTHERS if each.name == sys.argv[1]]
+    with tempfile.TemporaryDirectory() as folder:
+        print(suite.install(folder, "pytest-cov", "pytest-xdist")(*sys.argv[2:]).stdout)

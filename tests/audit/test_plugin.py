@@ -256,7 +256,7 @@ def test_what_a_module_makes_on_import_is_nobodys(run, pytester):
     assert blamed(result) == ["ERROR test_call"]
 
 
-def test_a_test_that_did_not_finish_is_not_blamed(run):
+def test_skipped_and_xfailed_tests_are_judged_and_a_failed_ones_leaks_are_listed(run):
     code = """
     @pytest.fixture(scope="module")
     def shared(): return session()
@@ -277,10 +277,43 @@ def test_a_test_that_did_not_finish_is_not_blamed(run):
     @pytest.mark.xfail
     def test_xfailed(): db = make("db"); assert False
 
+    def test_skipped_clean(model): pytest.skip()
     def test_last(shared): assert False
     """
     result = run(code, apart=True)
-    assert blamed(result) == ["ERROR test_broken", "FAILED test_failed", "FAILED test_last"]
+    assert blamed(result) == [
+        *("ERROR test_broken", "ERROR test_skipped", "ERROR test_xfailed"),
+        *("FAILED test_failed", "FAILED test_last"),
+    ]
+    result.stdout.fnmatch_lines(
+        ["*_ test_failed _*", "*- left by the failed test -*", "*'db'*", "*_ test_last _*"]
+    )
+
+
+def test_a_second_attempt_does_not_hide_the_first_ones_leak(run, pytester):
+    pytester.makepyfile(
+        again="""
+        from _pytest.runner import runtestprotocol
+
+        def pytest_runtest_protocol(item, nextitem):
+            runtestprotocol(item, False, nextitem)
+            return runtestprotocol(item, True, nextitem)
+        """
+    )
+    pytester.syspathinsert()
+    code = """
+    def test_first_time(): kept or keep(make("db"))
+    def test_clean(): pass
+    """
+    assert blamed(run(code, "-p", "again")) == ["ERROR test_first_time"]
+
+
+def test_the_tests_own_line_is_shown_however_deep_the_leak(run):
+    result = run("""
+    def down(depth): return down(depth - 1) if depth else make("db")
+    def test_deep(): keep(down(20))
+    """)
+    result.stdout.fnmatch_lines(["  called from test_it.py:5 in test_deep: *"])
 
 
 def test_a_failure_does_not_hide_a_wide_fixtures_leak(run):

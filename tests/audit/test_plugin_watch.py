@@ -33,18 +33,20 @@ def run(pytester, monkeypatch):
     return run
 
 
-def test_one_flag_finds_seven_leaks_and_their_lines(run, pytester):
+def test_one_flag_finds_seven_leaks_and_the_lines_of_all_but_memory(run, pytester):
     args = ["--lifeguard-watch=all", "--lifeguard-report=leaks.json", "--junitxml=junit.xml"]
     result = run(PLANTED, *args, head="")
     assert blamed(result) == sorted(f"ERROR {name}" for name in LINES)
     report = json.loads((pytester.path / "leaks.json").read_text())
     source = (pytester.path / "test_it.py").read_text().splitlines()
-    lines = {(e["test"], source[e["where"]["line"] - 1].strip()) for e in report["leaks"]}
-    assert lines == {(f"test_it.py::{name}", line) for name, line in LINES.items()}
+    placed = {name: line for name, line in LINES.items() if name != "test_malloc"}
+    leaks = [leak for leak in report["leaks"] if leak["where"]]
+    lines = {(e["test"], source[e["where"]["line"] - 1].strip()) for e in leaks}
+    assert lines == {(f"test_it.py::{name}", line) for name, line in placed.items()}
     assert report["version"] == 1
     cases = ElementTree.parse(pytester.path / "junit.xml").iter("testcase")
     errors = {case.get("name"): case.findtext("error") for case in cases}
-    assert all(line in errors[name] for name, line in LINES.items())
+    assert all(line in errors[name] for name, line in placed.items())
 
 
 def test_plain_lifeguard_watches_nothing(run):
@@ -148,6 +150,66 @@ def test_pytests_own_doings_are_not_leaks(run):
     """
     args = ["--lifeguard-watch=all", "-p", "pytest_timeout", "--timeout=99", "-Werror"]
     assert blamed(run(code, *args, "--timeout-method=thread")) == ["FAILED test_failed"]
+
+
+def test_memory_that_only_the_whole_run_shows(run, pytester):
+    code = """
+    @pytest.fixture(scope="module")
+    def cache(): return []
+
+    def test_cached(cache): cache.append(bytearray(20_000_000))
+    def test_lost(cache): libc.malloc(7_000_000)
+
+    @pytest.mark.parametrize("number", range(12))
+    def test_call(number): libc.malloc(900_000)
+    """
+    flags = ["--lifeguard-watch=memory", "--lifeguard-baseline=known.json"]
+    (pytester.path / "known.json").write_text('{"version": 2, "known": []}')
+    result = run(code, *flags)
+    assert blamed(result) == ["ERROR heap of test_lost", "ERROR the run"]
+    result.stdout.fnmatch_lines(["- memory: 'native heap', 1?.? MB over 1? tests, the most in *"])
+    assert blamed(run(code, *flags, "--lifeguard-update-baseline")) == []
+    assert blamed(run(code, *flags)) == []
+    assert blamed(run(code.replace("7_000_000", "25_000_000"), *flags)) != []
+
+
+def test_a_wide_loop_a_faked_file_system_late_garbage_and_what_a_package_keeps(run, pytester):
+    pytester.mkpydir("vendor").joinpath("__init__.py").write_text(
+        "files = []\ndef read(path): files.append(open(path))"
+    )
+    code = """
+    import asyncio, vendor
+
+    @pytest.fixture(scope="module")
+    def runner():
+        with asyncio.Runner() as runner: yield runner
+
+    def test_task(runner):
+        runner.get_loop().create_task(asyncio.sleep(99))
+        runner.run(asyncio.sleep(0))
+
+    @pytest.fixture(scope="class")
+    def faked():
+        with pytest.MonkeyPatch.context() as patch:
+            for module in list(sys.modules.values()):
+                for name, value in list(getattr(module, "__dict__", {}).items()):
+                    if value is LISTDIR[0]: patch.setattr(module, name, lambda path: [])
+            yield
+
+    LISTDIR = [os.listdir]
+
+    class TestFaked:
+        def test_faked(self, faked): assert os.listdir("/") == []
+
+    class Client:
+        def __del__(self): __import__("warnings").warn("unclosed client", ResourceWarning)
+
+    def test_cycle(): client = Client(); client.itself = client
+    def test_kept(): vendor.read(__file__)
+    """
+    result = run(code, "--lifeguard-watch=all")
+    assert blamed(result) == ["ERROR test_task", "ERROR the run"]
+    result.stdout.fnmatch_lines(["*= lifeguard: let pass*", "vendor kept fd (1): * in read"])
 
 
 def test_a_forked_child_answers_only_for_the_tests_that_it_begins(run):

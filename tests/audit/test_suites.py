@@ -14,30 +14,34 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux has every kind"),
 ]
 
-DROPPED = {
+LEAKS = {
     AIOFILES: {
         'assert actual == open(filename, mode="rb").read()': 6,
         'assert array == open(filename, mode="rb").read(4)': 6,
         "assert actual == open(filename).read()": 3,
         "input_file = await aiofiles.open(filename)": 1,
         'output_file = await aiofiles.open(str(tmp_filename), mode="w+")': 1,
+        "": 2,  # `os.scandir` on an executor, never finished or closed
         # Detached, and so not closed.
         'async with aioopen(str(full_file), mode="rb") as file:': 1,
         'async with aioopen(str(full_file), mode="r") as file:': 1,
     },
-    LMDB: {"return asyncio.new_event_loop().run_until_complete(coro)": 27},
+    LMDB: {
+        "return asyncio.new_event_loop().run_until_complete(coro)": 27,
+        "path = tempfile.mkdtemp(prefix='lmdb_test')": 1,  # it became a link, which rmtree refuses
+    },
 }
 
 
-@pytest.mark.parametrize("suite", DROPPED, ids=lambda suite: suite.name)
+@pytest.mark.parametrize("suite", LEAKS, ids=lambda suite: suite.name)
 def test_its_leaks_are_found_and_a_baseline_lets_them_pass(suite, tmp_path):
     run = suite.install(tmp_path)
     result = run("--lifeguard-watch=all", f"--lifeguard-report={tmp_path / 'leaks.json'}")
     assert "failed" not in result.stdout.splitlines()[-1], result.stdout
     leaks = json.loads((tmp_path / "leaks.json").read_text())["leaks"]
-    assert {leak["detail"] for leak in leaks} == {"closed only by the collector"}
-    lines = (linecache.getline(leak["where"]["file"], leak["where"]["line"]) for leak in leaks)
-    assert Counter(line.strip() for line in lines) == DROPPED[suite]
+    places = [leak["where"] for leak in leaks]
+    lines = (linecache.getline(each["file"], each["line"]) if each else "" for each in places)
+    assert Counter(line.strip() for line in lines) == LEAKS[suite]
 
     known = ["--lifeguard-watch=all", "--lifeguard-baseline=known.json"]
     assert run(*known, "--lifeguard-update-baseline").returncode == 0

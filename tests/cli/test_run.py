@@ -203,9 +203,9 @@ def test_watching_a_program_that_knows_nothing_of_lifeguard():
     options = ["--strict", "--watch", "all", "--track", "clients.Client", "--report", "leaks.json"]
     assert lifeguard_run(*options, "app/script.py").returncode == 1
     leaks = json.loads(Path("leaks.json").read_text())["leaks"]
-    assert [(leak["kind"], leak["where"]["line"]) for leak in leaks] == [
+    assert [(leak["kind"], leak["where"] and leak["where"]["line"]) for leak in leaks] == [
         ("fd", 14),
-        ("memory", 15),
+        ("memory", None),
         ("instance", 13),
     ]
 

@@ -15,11 +15,15 @@ from tests.released import interface
 from tests.released.record import stored
 
 NAMES = stored("names")
+# What was changed on purpose. The changelog has the upgrade step for each.
+CHANGED = {"no_leaks()": "memory_threshold=1000000 has become memory_threshold=4000000"}
 
 
 def broken(module, now):
     found = {name: interface.breakage(was, now.get(name)) for name, was in NAMES[module].items()}
-    return {name: reason for name, reason in found.items() if reason}
+    return {
+        name: reason for name, reason in found.items() if reason and reason != CHANGED.get(name)
+    }
 
 
 @pytest.mark.parametrize("module", interface.MODULES)

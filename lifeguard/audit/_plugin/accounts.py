@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from types import CodeType
+from pathlib import PurePath
+from types import CodeType, NoneType
 from typing import Any
 
 import pytest
@@ -11,6 +12,8 @@ import pytest
 from .._allow import Allow
 from .._recorder import Account
 from .._stack import Author, Stack, author
+
+_IMMUTABLE = (NoneType, str, bytes, int, float, PurePath, property, classmethod)
 
 
 class FixtureAccount(Account):
@@ -20,6 +23,8 @@ class FixtureAccount(Account):
         super().__init__(allow)
         self.name = fixture.argname
         self.scope: str = request.scope
+        self.is_wide = self.scope != "function"
+        self.is_open = True  # not yet torn down
         self.has_failed = False
         self._function = function = inspect.unwrap(fixture.func)
         self.module = str(getattr(function, "__module__", ""))
@@ -40,9 +45,12 @@ class FixtureAccount(Account):
         return f"{self._code.co_filename}:{self._code.co_firstlineno}" if self._code else ""
 
     @property
-    def is_users(self) -> bool:
-        """Rather than pytest's, or an installed plugin's."""
-        return self._code is None or author(self._code.co_filename) is Author.USER
+    def can_grow(self) -> bool:
+        """Whether the user's fixture, or a `setUpClass`, gives tests an object to put things in."""
+        is_users = self._code is None or author(self._code.co_filename) is Author.USER
+        values = [self._value()] if is_users else []
+        values += [value for value in self._of_class(public=True) if not callable(value)]
+        return any(not issubclass(type(value), _IMMUTABLE) for value in values)
 
     def is_factory_of(self, stack: Stack) -> bool:
         """Whether a function defined inside the fixture made this, for its teardown to close."""
@@ -53,8 +61,17 @@ class FixtureAccount(Account):
 
     def roots(self) -> list[object]:
         """Its value, what its teardown can reach, and what a `setUpClass` has stored."""
+        return [self._value(), *vars(self._fixture).get("_finalizers", ()), *self._of_class()]
+
+    def _value(self) -> object:
         result = self._fixture.cached_result
-        roots = [result and result[0], *vars(self._fixture).get("_finalizers", ())]
-        if isinstance(self._collector, pytest.Class):
-            roots += [value for cls in self._collector.obj.__mro__ for value in vars(cls).values()]
-        return roots
+        return result and result[0]
+
+    def _of_class(self, *, public: bool = False) -> list[object]:
+        classes = self._collector.obj.__mro__ if isinstance(self._collector, pytest.Class) else ()
+        return [
+            value
+            for cls in classes
+            for name, value in vars(cls).items()
+            if not (public and name.startswith(("_", "pytestmark")))
+        ]

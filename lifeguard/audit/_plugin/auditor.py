@@ -5,15 +5,17 @@ has ended is judged after a test's teardown, when other plugins are done with th
 
 A test fails for its own leaks and for those of its function-scoped fixtures. A wider fixture ends
 after some test that depends on the order, and under pytest-xdist once in each worker. So it fails
-no test: its leaks only travel on that test's report, to `summary.py`.
+no test: its leaks only travel on that test's report, to `summary.py`. So does the memory that is
+found after the last test, and what a failed test left, which is listed beside its failure.
 """
 
 from __future__ import annotations
 
+import gc
 import json
 import sys
-from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple, cast
 
 import pytest
 
@@ -22,12 +24,25 @@ from .._entry import Entry
 from .._formats import record
 from .._recorder import Account, recorder
 from .._stack import Stack
-from .._text import count, tree
+from .._text import count, kept_note, tree
 from .._verdict import charges, close_account, forgive, judge, trial
+from .._watch.dropped import OF_UNKNOWN_AGE
 from .accounts import FixtureAccount
-from .known import Known, Subject
-from .summary import FINDINGS, Finding
+from .known import RUN, Known, Subject
+from .summary import FINDINGS, LET_PASS, Finding
 from .watcher import Watcher
+
+
+class Culprit(NamedTuple):
+    """The test, one of its fixtures, or something that fails the run but no test."""
+
+    subject: Subject
+    who: str
+    heading: str = ""  # of its own error; with none, the test fails
+    test: str | None = None
+    fixture: str | None = None
+    place: str = ""
+    scope: str = "function"
 
 
 class Auditor:
@@ -37,7 +52,11 @@ class Auditor:
         self._nobody = Account(self._allow)  # for what modules make when imported; never judged
         self._nobody.judged = True
         self._test: Account | None = None
-        self._has_failed = False  # the current test
+        self._has_failed = self._has_skipped = False  # the current test
+        self._is_last = False
+        # A plugin that runs a test again throws away the reports of the earlier attempts.
+        self._attempted: pytest.Item | None = None
+        self._leaks: dict[Culprit, list[Entry]] = {}
         self._wide: dict[FixtureAccount, None] = {}  # set up, and wider than a function
         self._ended: list[FixtureAccount] = []
         outer, recorder.ambient = recorder.ambient, self._nobody
@@ -65,20 +84,19 @@ class Auditor:
     ) -> Generator[None, object, object]:
         account = FixtureAccount(self._allow_for(request.node), fixturedef, request)
         outer = recorder.ambient
-        leave: Callable[[], object] = bool
 
         def begin() -> None:
-            nonlocal outer, leave
+            nonlocal outer
             outer, recorder.ambient = recorder.ambient, account
-            leave = self._watcher.enter(account)
+            self._watcher.enter(account)
 
         def end() -> None:
-            leave()
-            recorder.ambient = outer
+            self._watcher.leave(account, is_torn_down=True)
+            recorder.ambient, account.is_open = outer, False
             self._wide.pop(account, None)
             self._ended.append(account)
 
-        if account.scope != "function":
+        if account.is_wide:
             self._wide[account] = None
         # Finalizers run last to first, so these two enclose the fixture's own.
         fixturedef.addfinalizer(end)
@@ -89,38 +107,51 @@ class Auditor:
             account.has_failed = True
             raise
         finally:
-            leave()
+            self._watcher.leave(account, is_torn_down=False)
             recorder.ambient = outer
             fixturedef.addfinalizer(begin)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> None:
+        self._is_last = nextitem is None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        self._has_failed |= not report.passed
+        self._has_failed |= report.failed
+        self._has_skipped |= report.skipped
         if report.when == "teardown":
-            recorder.ambient = self._nobody
-            self._judge(item, report)
+            if item is not self._attempted:
+                self._attempted, self._leaks = item, {}
+            for culprit, leaks in self._judge(item, report).items():
+                self._leaks[culprit] = leaks or self._leaks.get(culprit, [])
+            self._tell(item, report)
+            self._has_failed = self._has_skipped = False
         return report
 
-    def _judge(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        test, ended, has_failed = self._test, self._ended, self._has_failed
-        self._test, self._ended, self._has_failed = None, [], False
+    def _judge(self, item: pytest.Item, report: pytest.TestReport) -> dict[Culprit, list[Entry]]:
+        test, ended = self._test, self._ended
+        self._test, self._ended = None, []
         accounts: list[Account] = [*ended] if test is None else [test, *ended]
 
         def is_excused(account: Account) -> bool:
-            """Code that raised did not get to its clean-up, and a traceback has its locals."""
-            if not isinstance(account, FixtureAccount) or account.scope == "function":
-                return has_failed
-            return account.has_failed or not report.passed
+            """pytest keeps the exception of a wider fixture, and with it the fixture's locals."""
+            is_wide = isinstance(account, FixtureAccount) and account.is_wide
+            return is_wide and (cast(FixtureAccount, account).has_failed or not report.passed)
 
         def let_go() -> None:
             self._let_go(item)
 
+        if self._watcher.options:
+            let_go()  # what this drops is the test's doing
+            if self._is_last:
+                gc.collect()
+        recorder.ambient = self._nobody
         excuses = {account: is_excused(account) for account in accounts}
-        wide = [each for each in (*self._wide, *ended) if each.scope != "function"]
-        leaks = self._watcher.verdicts(excuses, wide, self._nobody, report, let_go)
+        wide = [each for each in (*self._wide, *ended) if each.is_wide]
+        leaks = self._watcher.verdicts(item, excuses, wide, self._nobody, report)
         if any(any(charges(account)) for account in accounts):
             for account in accounts:
                 self._reassign(account, wide)
@@ -128,16 +159,42 @@ class Auditor:
                 forgive(account)
             for account in accounts:
                 leaks[account] = judge(trial(account, let_go=let_go)) + leaks.get(account, [])
-        findings = []
+        found: dict[Culprit, list[Entry]] = {}
         for account in accounts:
             close_account(account)
             if not excuses[account]:
-                new = self._known.new_among(_subject(item, account), leaks.get(account, []))
-                findings += [_finding(item, account, new)] if new else []
+                own = found.setdefault(_culprit(item, account), [])
+                for leak in leaks.get(account, []):
+                    is_anyones = leak.detail == OF_UNKNOWN_AGE
+                    (found.setdefault(_THE_RUN, []) if is_anyones else own).append(leak)
+        if self._is_last:
+            found.setdefault(_THE_RUN, [])
+            for nodeid, leak in self._watcher.conclude().items():
+                culprit = _THE_RUN if nodeid is None else _earlier_test(nodeid)
+                found.setdefault(culprit, []).append(leak)
+        return found
+
+    def _tell(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        """Put what is not in the baseline on the report."""
+        findings: list[Finding] = []
+        for subject in dict.fromkeys(culprit.subject for culprit in self._leaks):
+            own = {each: leaks for each, leaks in self._leaks.items() if each.subject == subject}
+            is_unfinished = subject == ("test", item.nodeid) and self._has_failed
+            if not is_unfinished:  # a failed test is left out of the baseline
+                is_whole = subject[0] == "fixture" or not self._has_skipped
+                own = self._known.new_among(subject, own, is_whole=is_whole)
+            for culprit, leaks in own.items():
+                if leaks:
+                    notes = self._known.notes_on(leaks)
+                    findings.append(_finding(culprit, leaks, notes, is_unfinished))
         self._known.send(report)
         if findings:
             setattr(report, FINDINGS, json.dumps(findings))
-        if texts := [finding["text"] for finding in findings if finding["test"]]:
+        if let_pass := self._watcher.take_let_pass():
+            setattr(report, LET_PASS, json.dumps(list(map(kept_note, let_pass))))
+        texts = [each["text"] for each in findings if not (each["heading"] or each["is_aside"])]
+        if texts:
+            vars(report).pop("wasxfail", None)
             report.outcome, report.longrepr = "failed", "\n\n".join(texts)
 
     def _reassign(self, account: Account, fixtures: Iterable[FixtureAccount]) -> None:
@@ -174,21 +231,34 @@ def _is_importing(stack: Stack) -> bool:
     )
 
 
-def _subject(item: pytest.Item, account: Account) -> Subject:
-    if isinstance(account, FixtureAccount) and account.scope != "function":
-        return "fixture", f"{account.module}.{account.name}"
-    return "test", item.nodeid
+_THE_RUN = Culprit(RUN, "the run as a whole", "the run", scope="session")
 
 
-def _finding(item: pytest.Item, account: Account, leaks: list[Entry]) -> Finding:
-    fixture = account if isinstance(account, FixtureAccount) else None
-    scope = fixture.scope if fixture else "function"
-    who = f"the {scope}-scoped fixture {fixture.name!r}" if fixture else "this test"
+def _earlier_test(nodeid: str) -> Culprit:
+    who = f"{nodeid}, which no wider fixture freed"
+    return Culprit(("test", nodeid), who, f"heap of {nodeid}", nodeid)
+
+
+def _culprit(item: pytest.Item, account: Account) -> Culprit:
+    subject = "test", item.nodeid
+    if not isinstance(account, FixtureAccount):
+        return Culprit(subject, "this test", test=item.nodeid)
+    name, scope = account.name, account.scope
+    who = f"the {scope}-scoped fixture {name!r}"
+    if not account.is_wide:
+        return Culprit(subject, who, "", item.nodeid, name, account.place)
+    subject = "fixture", f"{account.module}.{name}"
+    return Culprit(subject, who, f"fixture {name}", None, name, account.place, scope)
+
+
+def _finding(culprit: Culprit, leaks: list[Entry], notes: list[str], is_aside: bool) -> Finding:
     return Finding(
-        test=item.nodeid if scope == "function" else None,
-        fixture=fixture.name if fixture else None,
-        place=fixture.place if fixture else "",
-        scope=scope,
-        text=f"lifeguard: {count(leaks)} from {who}:\n{tree(leaks)}",
+        test=culprit.test,
+        fixture=culprit.fixture,
+        place=culprit.place,
+        scope=culprit.scope,
+        heading=culprit.heading,
+        is_aside=is_aside,
+        text="\n".join([f"lifeguard: {count(leaks)} from {culprit.who}:", tree(leaks), *notes]),
         leaks=[record(leak) for leak in leaks],
     )

@@ -8,17 +8,21 @@ from typing import Any, TypedDict, cast
 import pytest
 
 from .._formats import json_document, writable
+from .._text import KeptNote, kept_list
 
 FINDINGS = "lifeguard_findings"  # an attribute of a teardown report: a list of them, as JSON
+LET_PASS = "lifeguard_let_pass"  # another: notes on what was made once and kept
 
 
 class Finding(TypedDict):
     """The leaks of one test or fixture."""
 
-    test: str | None  # None for a fixture that is wider than a function
+    test: str | None  # None for a fixture that is wider than a function, and for the run
     fixture: str | None
     place: str  # where the fixture is defined
     scope: str
+    heading: str  # of an error of its own, if it fails no test
+    is_aside: bool  # it is only listed, beside its test's failure
     text: str
     leaks: list[dict[str, Any]]
 
@@ -26,6 +30,8 @@ class Finding(TypedDict):
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._findings: dict[str, Finding] = {}
+        self._let_pass: list[KeptNote] = []
+        self._failures: dict[str, pytest.TestReport] = {}  # of the tests that are running
         self._path: str | None = config.getoption("lifeguard_report")
         if self._path is not None:
             try:
@@ -35,12 +41,22 @@ class Summary:
                 raise pytest.UsageError(message) from None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if (text := getattr(report, FINDINGS, None)) is None:
+        if report.failed:
+            self._failures.setdefault(report.nodeid, report)
+        if report.when != "teardown":
             return
-        for finding in json.loads(text):
+        failure = self._failures.pop(report.nodeid, report)
+        self._let_pass += [KeptNote(*each) for each in json.loads(getattr(report, LET_PASS, "[]"))]
+        for finding in json.loads(getattr(report, FINDINGS, "[]")):
+            if finding["is_aside"]:
+                failure.sections.append(("left by the failed test", finding["text"]))
+                continue
             # A wide fixture that leaks in the same way each time it is set up is listed once.
             ways = sorted({json.dumps([leak["kind"], leak["stack"]]) for leak in finding["leaks"]})
-            key = json.dumps([finding["test"], finding["fixture"], finding["place"], ways])
+            ways = ways if finding["fixture"] else [finding["text"]]
+            key = json.dumps(
+                [finding[name] for name in ("test", "fixture", "place", "heading")] + ways
+            )
             self._findings.setdefault(key, finding)
 
     @pytest.hookimpl(tryfirst=True)  # before the JUnit XML is written
@@ -48,11 +64,11 @@ class Summary:
         findings = [finding for _, finding in sorted(self._findings.items())]
         texts = defaultdict(list)
         for finding in findings:
-            if finding["test"] is None:
-                texts[finding["fixture"], finding["place"]].append(finding["text"])
+            if finding["heading"]:
+                texts[finding["heading"], finding["place"]].append(finding["text"])
         if texts and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        errors = [_error(f"fixture {name}", each) for (name, _), each in texts.items()]
+        errors = [_error(name, each) for (name, _), each in texts.items()]
         for plugin in session.config.pluginmanager.get_plugins():
             if type(plugin).__name__ == "LogXML":  # pytest gives its JUnit writer no name
                 for error in errors:
@@ -67,6 +83,11 @@ class Summary:
                 for leak in each["leaks"]
             ]
             Path(self._path).write_text(json_document("leaks", records), encoding="utf-8")
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._let_pass:
+            terminalreporter.section("lifeguard: let pass, as made once and kept")
+            terminalreporter.line(kept_list(self._let_pass))
 
 
 def _error(name: str, texts: list[str]) -> pytest.TestReport:

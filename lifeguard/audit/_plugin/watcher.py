@@ -8,9 +8,10 @@ fixtures it fails in any case.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Generator, Sequence
+import sys
+from collections.abc import Generator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
@@ -19,12 +20,15 @@ from _lifeguard_pytest import setting
 from .._entry import Entry
 from .._recorder import Account
 from .._stack import Author, author
+from .._text import size_text
 from .._verdict import judge
 from .._watch import options
-from .._watch.holders import held_by
+from .._watch.holders import Holdings
 from .._watch.kind import CannotWatch, Kind, Thing
+from .._watch.memory import NAME, Memory
 from .._watch.watch import Watch
 from .accounts import FixtureAccount
+from .growth import Growth
 
 
 def watched(config: pytest.Config) -> options.Options:
@@ -47,8 +51,9 @@ class Watcher:
         self._config = config
         self._watch: Watch | None = None
         self._failure: str | None = None
-        self._is_running = False
         self._blind_spots: list[str] = []
+        self._running: list[Account] = []  # the test, and the wider fixtures inside it
+        self._growth = Growth(self.options.threshold)
         if self.options:
             # The hooks go in before test modules bind names. The classes may not be importable yet.
             try:
@@ -71,74 +76,128 @@ class Watcher:
         for blind_spot in self._blind_spots:
             terminalreporter.line(f"lifeguard: {blind_spot}", yellow=True)
 
+    # Who is charged.
+
     def begin(self, item: pytest.Item, test: Account) -> None:
         if self._failure is not None:
             item.session.shouldfail = self._failure
             raise pytest.fail.Exception(self._failure, False)
         if self._watch is not None:
+            self._running = [test]
             self._watch.begin(test)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, object, object]:
-        self._run(True)
+    def enter(self, fixture: FixtureAccount) -> None:
+        """A fixture's setup or teardown begins."""
+        if self._watch is not None and fixture.is_wide:
+            self._running.append(fixture)
+            self._watch.charge(fixture)
+
+    def leave(self, fixture: FixtureAccount, *, is_torn_down: bool) -> None:
+        """A fixture stays charged just after its teardown, which is when pytest frees its value."""
+        if self._watch is not None and fixture in self._running:
+            self._running.remove(fixture)
+            if not is_torn_down:
+                self._watch.charge(self._running[-1] if self._running else None)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, object, object]:
+        """What pytest reads and keeps to describe an exception is not the test's."""
+        if self._watch is None or call.excinfo is None:
+            return (yield)
+        charged = self._watch.charge(None)
         try:
             return (yield)
         finally:
-            self._run(False)
+            self._watch.charge(charged)
 
-    def enter(self, fixture: FixtureAccount) -> Callable[[], object]:
-        """A fixture's setup or teardown begins. Returns what to call at its end."""
-        watch, was_running, is_wide = self._watch, self._is_running, fixture.scope != "function"
-        if watch is None or not (fixture.is_users or is_wide):
-            return bool
-        earlier = watch.charge(fixture) if is_wide else None
-        self._run(True)
-
-        def leave() -> None:
-            if is_wide:
-                watch.charge(earlier)
-            self._run(was_running)
-
-        return leave
-
-    def _run(self, is_running: bool) -> None:
-        self._is_running = is_running
-        if self._watch is not None:
-            self._watch.run(is_running)
+    # Verdicts.
 
     def verdicts(
         self,
+        item: pytest.Item,
         accounts: dict[Account, bool],
         wide: Sequence[FixtureAccount],
         nobody: Account,
         report: pytest.TestReport,
-        let_go: Callable[[], object],
     ) -> dict[Account, list[Entry]]:
         """Judge the accounts that have ended, each of which comes with whether it is excused."""
         if (watch := self._watch) is None:
             return {}
-        found = {}
-        with watch.judging(list(accounts), sum(len(text) for _, text in report.sections)):
+        found, self._running = {}, []
+        self._growth.free(-self._unreported())  # between the tests
+        output = sum(sys.getsizeof(text) for _, text in report.sections)
+        with watch.judging(list(accounts), output):
             for account, is_excused in accounts.items():
-                if watch.charges(account):
-                    fixtures = [each for each in wide if each is not account]
-                    owners = _Owners(self._config, fixtures, nobody)
-                    if is_excused:
-                        watch.forgive(account)
-                    else:
-                        found[account] = judge(watch.trial(account, let_go, owners.of))
+                if not watch.charges(account):
+                    continue
+                if is_excused:
+                    watch.forgive(account)
+                    continue
+                fixtures = [each for each in wide if each is not account]
+                used = [] if isinstance(account, FixtureAccount) else _used(item, fixtures)
+                owners = _Owners(self._config, fixtures, used, nobody)
+                found[account] = judge(watch.trial(account, owners.of))
+        self._growth.add(item.nodeid, self._unreported())
         return found
+
+    def _unreported(self) -> int:
+        memory = cast(Memory | None, self._watch and self._watch.kind("memory"))
+        if memory is None:
+            return 0
+        size, memory.unreported = memory.unreported, 0
+        return size
+
+    def take_let_pass(self) -> list[Entry]:
+        if self._watch is None:
+            return []
+        entries, self._watch.let_pass = self._watch.let_pass, []
+        return entries
+
+    def conclude(self) -> dict[str | None, Entry]:
+        """After the last test: the memory that is lost, by test, and under None by the run."""
+        growth, watch = self._growth, self._watch
+        if watch is None:
+            return {}
+        self._growth = Growth(self.options.threshold)
+        found: dict[str | None, Entry] = {
+            step.test: Entry("memory", NAME, detail=size_text(step.size)) for step in growth.large()
+        }
+        recurring = growth.recurring()
+        steps = recurring or growth.small()
+        size = sum(step.size for step in steps)
+        if size >= self.options.threshold:
+            detail = f"{size_text(size)} over {len(steps)} tests, the most in {steps[0].test}"
+            entry = Entry("memory", NAME, detail=detail)
+            if recurring:
+                found[None] = entry
+            else:
+                watch.let_pass.append(entry)
+        return found
+
+
+def _used(item: pytest.Item, fixtures: list[FixtureAccount]) -> list[FixtureAccount]:
+    names = getattr(item, "fixturenames", ())
+    return [each for each in fixtures if each.name in names]
 
 
 class _Owners:
     """Who else a suspect belongs to: a wider fixture that is to close it, or another plugin."""
 
     def __init__(
-        self, config: pytest.Config, fixtures: list[FixtureAccount], nobody: Account
+        self,
+        config: pytest.Config,
+        fixtures: list[FixtureAccount],
+        used: list[FixtureAccount],
+        nobody: Account,
     ) -> None:
-        self._config, self._fixtures, self._nobody = config, fixtures, nobody
+        self._config, self._used, self._nobody = config, used, nobody
+        self._fixtures = {fixture: Holdings(fixture.roots()) for fixture in fixtures}
 
     def of(self, kind: Kind, thing: Thing) -> Account | None:
+        if isinstance(kind, Memory):  # only the fixture's teardown can show whether it is there
+            return next((each for each in self._used if each.is_open and each.can_grow), None)
         stack, birth = thing.origin.stack, thing.birth
         if stack and author(stack[0][0].co_filename) is Author.PACKAGE:
             plugins = self._config.pluginmanager.get_plugins()
@@ -151,9 +210,7 @@ class _Owners:
             for fixture in self._fixtures:
                 if fixture in birth.origin.accounts:  # it was made on one of the fixture's threads
                     return fixture
-        for fixture in self._fixtures:
-            if fixture.is_factory_of(stack):
-                return fixture
-            if any(kind.stands_for(value, thing) for value in held_by(fixture.roots())):
+        for fixture, held in self._fixtures.items():
+            if fixture.is_factory_of(stack) or (not thing.is_final and (kind, thing) in held):
                 return fixture
         return None

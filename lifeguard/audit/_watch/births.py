@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import pkgutil
 import sys
 import threading
 import weakref
@@ -18,22 +19,18 @@ from dataclasses import dataclass
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any
 
-from ..._platform.stdlib import ThreadLocal, get_frame, get_ident, in_forked_child
+from ..._platform.stdlib import (
+    ThreadLocal,
+    get_frame,
+    get_ident,
+    in_forked_child,
+    keeps_for_itself,
+)
 from .._recorder import Origin, recorder
 from .._stack import PLUMBING, RUNNER, Stack, author, capture
 from . import imports
 
-# Where the standard library starts what it then keeps for the whole process, or for a whole loop.
-_KEPT_BY_STDLIB = {
-    "multiprocessing.resource_tracker": {"ensure_running"},
-    "multiprocessing.forkserver": {"ensure_running"},
-    "multiprocessing.resource_sharer": {"_start"},
-    "multiprocessing.heap": {"_new_arena"},
-    "multiprocessing.queues": {"_start_thread"},
-    "asyncio.events": {"get_event_loop"},
-    "asyncio.base_events": {"run_in_executor"},
-}
-# Where it runs, or takes on, work that may be anyone's.
+# Where the standard library runs, or takes on, work that may be anyone's.
 _WORK = {"concurrent.futures.thread": {"run", "submit"}, "concurrent.futures.process": {"submit"}}
 
 recording: dict[object, None] = {}  # the watches that are charging someone
@@ -83,7 +80,7 @@ def _maker(frame: FrameType | None) -> tuple[FrameType | None, bool]:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
         if (by := author(code.co_filename)) is not PLUMBING:
             return frame, by is RUNNER
-        if code.co_name in _KEPT_BY_STDLIB.get(module, ()):
+        if keeps_for_itself(module, code.co_name):
             return frame, True
         if code.co_name in _WORK.get(module, ()):
             return frame, False
@@ -130,6 +127,23 @@ def after_call(module: str, path: str, hear: Callable[[Any], object]) -> None:
     wrap(module, path, around)
 
 
+class _BuiltIn:
+    """Like a built-in function, it is pickled by name, and a class makes no method of it."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pkgutil.resolve_name, (self._name,)
+
+    def __repr__(self) -> str:
+        return repr(vars(self)["__wrapped__"])
+
+
 def wrap(module: str, path: str, around: Callable[[Any], Callable[..., Any]]) -> None:
     """Replace a module's `function` or `Class.method`, if this platform has it."""
 
@@ -138,10 +152,11 @@ def wrap(module: str, path: str, around: Callable[[Any], Callable[..., Any]]) ->
         owner = getattr(loaded, class_name, None) if class_name else loaded
         if owner is None or (original := getattr(owner, name, None)) is None:
             return
-        wrapper: Any = functools.wraps(original)(around(original))
-        # Like a built-in function, it must not become a method when a class stores it.
-        is_builtin = isinstance(original, BuiltinFunctionType)
-        setattr(owner, name, staticmethod(wrapper) if is_builtin else wrapper)
+        if isinstance(original, BuiltinFunctionType):
+            wrapper: Any = _BuiltIn(f"{module}:{path}", around(original))
+        else:
+            wrapper = around(original)
+        setattr(owner, name, functools.wraps(original)(wrapper))
 
     imports.when_imported(module, replace)
 

@@ -1,38 +1,44 @@
-"""Child processes that were left running, or that ended and were not reaped."""
+"""Processes that were left running, and children that ended and were not reaped."""
 
 import functools
 import os
 import shlex
-import subprocess
+import warnings
 from contextlib import suppress
 from typing import Any
 
 from ..._platform.stdlib import FORK_EXEC
 from . import births, native_threads, proc
 from .births import Birth
-from .kind import Census, Thing, import_psutil
+from .descendants import Orphans
+from .dropped import Droppable
+from .kind import Thing, import_psutil
 from .options import Options
 
 _MOST = 4096  # births to remember
-_births: dict[int, tuple[Birth, str]] = {}  # by pid, with the command; a zombie no longer has one
+# By pid: the birth, the command, which a zombie no longer has, and the pid as its holder has it.
+_births: dict[int, tuple[Birth, str, int]] = {}
 _served: dict[int, Any] = {}  # multiprocessing's processes, which may be its fork server's children
-_waitid = getattr(os, "waitid", None)  # as it is before a test mocks it
 
 
-class Children(Census[int]):
+class Children(Droppable[int]):
     name = "children"
     ends_by_itself = True
+    when_dropped = "dropped before it was waited for"
 
     def __init__(self, options: Options) -> None:
         self._psutil = import_psutil(self.name)
-        self._has_list = native_threads.can_list() and os.path.exists("/proc/thread-self/children")
+        self._has_list = native_threads.can_list() and proc.exists("/proc/thread-self/children")
+        self._orphans = Orphans()
         _install(self._psutil)
         super().__init__(options)
 
     def present(self) -> set[int]:
-        if not _may_have_children():
-            return set()
-        found = self._children()
+        has_children = _may_have_children()
+        found = self._orphans.look(has_children)
+        if not has_children:
+            return found
+        found |= self._children()
         for pid, process in list(_served.items()):
             if process.is_running():
                 found.add(pid)
@@ -50,20 +56,21 @@ class Children(Census[int]):
         return found
 
     def describe(self, key: int, since: int) -> Thing | None:
-        birth, command = _births.get(key) or (None, "")
+        birth, command, pid = _births.get(key) or (None, "", key)
         if birth is not None and birth.time < since:
             birth, command = None, ""
         with suppress(self._psutil.Error):
             process = self._psutil.Process(key)
-            return Thing(key, command or shlex.join(process.cmdline()) or process.name(), birth)
+            name = command or shlex.join(process.cmdline()) or process.name()
+            # Whatever can wait for a child holds the very int that starting it returned.
+            token = None if birth is None else id(pid)
+            turns = functools.partial(native_threads.turns, key)
+            return Thing(key, name, birth, token=token, activity=turns)
         return None
 
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        cls = type(value)
-        is_process = (
-            issubclass(cls, subprocess.Popen) or cls.__name__ == "Popen"
-        )  # multiprocessing's
-        return is_process and getattr(value, "pid", None) == thing.key
+    def identify(self, warning: warnings.WarningMessage) -> tuple[str, Birth] | None:
+        noted = _births.get(getattr(warning.source, "pid", 0))
+        return None if noted is None else (noted[1], noted[0])
 
     def examine(self, thing: Thing) -> None:
         with suppress(self._psutil.Error):
@@ -74,8 +81,8 @@ class Children(Census[int]):
 def _may_have_children() -> bool:
     """One system call, which reaps nothing."""
     try:
-        if _waitid is not None:
-            _waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if hasattr(proc.system, "waitid"):
+            proc.system.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
     return True
@@ -103,7 +110,7 @@ def _opened(popen: Any) -> None:
 
 def _note(pid: int, command: str = "") -> None:
     _births.pop(pid, None)
-    _births[pid] = births.note(), command
+    _births[pid] = births.note(), command, pid
     if len(_births) > _MOST:
         for old in list(_births)[: _MOST // 2]:
             _births.pop(old, None)

@@ -32,13 +32,23 @@ def install() -> None:
 
 
 def in_memory() -> list[Database]:
+    return [each for each in _databases() if not each.has_file]
+
+
+def is_born(birth: Birth | None) -> bool:
+    """Whether this is the birth of an open database, and so of its files."""
+    return any(each.birth is birth for each in _databases())
+
+
+def _databases() -> list[Database]:
     connections = (reference() for reference in _open.keyrefs()) if _open else ()
-    return [each for each in map(behind, connections) if each and not each.has_file]
+    return [each for each in map(behind, connections) if each]
 
 
 def behind(value: object) -> Database | None:
     """The open database of which this is the connection."""
-    return _open.get(value) if getattr(type(value), "_is_watched", None) is _open else None
+    is_watched = getattr(type(value), "_is_watched", None) is _open
+    return getattr(value, "_database", None) if is_watched else None
 
 
 def _path(database: Any) -> str:
@@ -74,9 +84,10 @@ def _replace_connect(sqlite3: ModuleType) -> None:
             _open.pop(self, None)
             self._database = None  # type: ignore[assignment]
 
-        def __del__(self, report: Any = dropped.report, version: Any = sys.version_info) -> None:
+        def __del__(self, listen: Any = dropped.listeners, version: Any = sys.version_info) -> None:
             if (database := getattr(self, "_database", None)) is not None:
-                report(database.name, database.birth)
+                for listener in listen("fds"):
+                    listener.hear(database.name, database.birth)
             if version >= (3, 13):
                 super().__del__()
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from . import births
 from .births import Birth
-from .proc import OwnPath
+from .proc import OwnPath, system
 
 _MAKERS = ("pipe", "pipe2", "dup", "dup2", "openpty", "eventfd", "memfd_create", "pidfd_open")
 
@@ -26,13 +26,11 @@ class Opening(NamedTuple):
 openings: dict[int, Opening] = {}
 _others: dict[int, tuple[Birth, os.stat_result]] = {}
 
-# As they are before a test mocks them, or a wrapper of ours replaces them.
-_dup, _close, _fstat, _stat, _readlink = os.dup, os.close, os.fstat, os.stat, os.readlink
-
 
 @functools.cache
 def install() -> None:
     births.on_event("open", _opening)
+    births.on_event("os.scandir", lambda path: _opening(path or ".", None, 0))
     births.on_event("mmap.__new__", _mapping)
     for name in (*_MAKERS, "timerfd_create"):
         births.after_call("os", name, _made)
@@ -44,10 +42,10 @@ def install() -> None:
 
 def lowest_free() -> int:
     try:
-        fd = _dup(2)
+        fd: int = system.dup(2)
     except OSError:
         return -1
-    _close(fd)
+    system.close(fd)
     return fd
 
 
@@ -61,7 +59,7 @@ def _opening(path: Any, mode: str | None, flags: int) -> None:
 def _mapping(fd: int, *details: object) -> None:
     if fd != -1:
         with suppress(OSError):
-            _others[lowest_free()] = births.note(), _fstat(fd)
+            _others[lowest_free()] = births.note(), system.fstat(fd)
 
 
 def _made(result: int | tuple[int, ...]) -> None:
@@ -70,21 +68,21 @@ def _made(result: int | tuple[int, ...]) -> None:
     birth = births.note()
     for fd in result if isinstance(result, tuple) else (result,):
         with suppress(OSError, TypeError):
-            _others[fd] = birth, _fstat(fd)
+            _others[fd] = birth, system.fstat(fd)
             openings.pop(fd, None)
 
 
 def _adopted(fd: int) -> None:
     """An object now stands for this descriptor, which may be older than it."""
     with suppress(OSError, TypeError, OverflowError):
-        status = _fstat(fd)
+        status = system.fstat(fd)
         if fd not in _others or not os.path.samestat(_others[fd][1], status):
             _others[fd] = births.note(), status
 
 
 def birth_of(fd: int, name: str, since: int = -1) -> Birth | None:
     """The birth of the file that has this descriptor and name. Raises OSError if it is closed."""
-    status = _fstat(fd)
+    status = system.fstat(fd)
 
     def is_it(opening: Opening) -> bool:
         if opening.birth.time < since:
@@ -94,11 +92,11 @@ def birth_of(fd: int, name: str, since: int = -1) -> Birth | None:
         if os.path.dirname(name) == opening.path and not status.st_nlink:
             return True  # a TemporaryFile is opened by its folder
         with suppress(OSError, ValueError):
-            return os.path.samestat(_stat(opening.path), status)
+            return os.path.samestat(system.stat(opening.path), status)
         return False
 
     # What Python opens is never inheritable, so such a file is C code's, whatever its name.
-    is_pythons = not os.get_inheritable(fd)
+    is_pythons = not system.get_inheritable(fd)
     if is_pythons and (opening := openings.get(fd)) is not None and is_it(opening):
         return opening.birth
     birth, noted = _others.get(fd) or (None, status)
@@ -112,7 +110,7 @@ def birth_of(fd: int, name: str, since: int = -1) -> Birth | None:
 def path_of(fd: int) -> str:
     """The system's name for what is open, or nothing."""
     with suppress(OSError):
-        return _readlink(f"/proc/self/fd/{fd}")
+        return str(system.readlink(f"/proc/self/fd/{fd}"))
     with suppress(ImportError, AttributeError, OSError):
         import fcntl
 

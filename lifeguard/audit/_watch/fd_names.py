@@ -9,13 +9,14 @@ from types import MethodDescriptorType
 from typing import Any
 
 from .fd_births import path_of
+from .proc import system
 
 _Socket = socket.SocketType  # the C class, which no wrapper of ours sees
 
 
 def name_of(fd: int) -> str:
     """A path, an address or a type. Raises OSError if it is closed."""
-    mode = os.fstat(fd).st_mode
+    mode = system.fstat(fd).st_mode
     if stat.S_ISSOCK(mode):
         return _address(fd)
     path = path_of(fd)
@@ -25,10 +26,10 @@ def name_of(fd: int) -> str:
 
 
 def _address(fd: int) -> str:
-    is_blocking = os.get_blocking(fd)
+    is_blocking = system.get_blocking(fd)
     borrowed = _Socket(-1, -1, -1, fd)
     if borrowed.gettimeout() is not None:  # the default timeout has made it non-blocking
-        os.set_blocking(fd, is_blocking)
+        system.set_blocking(fd, is_blocking)
     try:
         is_stream = borrowed.type == socket.SOCK_STREAM
         is_internet = borrowed.family in (socket.AF_INET, socket.AF_INET6)

@@ -6,24 +6,25 @@ import io
 import os
 import re
 import sys
-from collections import deque
-from collections.abc import Iterable
+import warnings
+from contextlib import suppress
 
-from .._recorder import Account
-from . import databases, dropped, fd_births, fd_names
+from . import databases, fd_births, fd_names, proc
 from .births import Birth
 from .databases import Database
-from .kind import Census, Thing, not_here
+from .dropped import Droppable
+from .holders import held_by
+from .kind import Thing, not_here
 from .options import Options
+from .proc import system
 
 # Elsewhere, /dev/fd may list only the standard streams.
 _FOLDER = {"linux": "/proc/self/fd", "darwin": "/dev/fd"}.get(sys.platform, "")
 # What a C library opens for itself and keeps: to be woken by, for randomness, or to reach a GPU.
 _KEPT_OPEN = re.compile(r"pipe|eventfd|/dev/(u?random|nvidia|dri/|kfd)")
-_listdir, _fstat = os.listdir, os.fstat  # as they are before a test mocks them
 
 
-class Fds(Census[tuple[object, ...]]):
+class Fds(Droppable[tuple[object, ...]]):
     """A key is a Database, or a descriptor with its device, inode and latest opening.
 
     The opening tells a file from itself when it is closed and opened again between two looks.
@@ -32,21 +33,19 @@ class Fds(Census[tuple[object, ...]]):
     name = "fds"
 
     def __init__(self, options: Options) -> None:
-        if not os.path.isdir(_FOLDER):
+        if not proc.exists(_FOLDER):
             raise not_here(self.name)
         fd_births.install()
         databases.install()
-        self._drops: deque[tuple[str, Birth]] = deque()
-        self._dropped: dict[Birth, Thing] = {}
         super().__init__(options)
 
     def present(self) -> set[tuple[object, ...]]:
         found: set[tuple[object, ...]] = set(databases.in_memory())
         opening = fd_births.openings.get
-        for fd in map(int, _listdir(_FOLDER)):
+        for fd in map(int, system.listdir(_FOLDER)):
             if fd > 2:  # pytest's capture, for one, keeps replacing the standard streams
                 try:
-                    status = _fstat(fd)
+                    status = system.fstat(fd)
                 except OSError:  # the listing's own
                     continue
                 found.add((fd, status.st_dev, status.st_ino, opening(fd)))
@@ -54,45 +53,36 @@ class Fds(Census[tuple[object, ...]]):
 
     def describe(self, key: tuple[object, ...], since: int) -> Thing | None:
         if isinstance(key, Database):
-            return Thing(key, key.name, key.birth)
+            return Thing(key, key.name, key.birth, token=key.birth)
         fd = key[0]
         assert isinstance(fd, int)
         try:
             name = fd_names.name_of(fd)
             birth = fd_births.birth_of(fd, fd_births.path_of(fd), since)
-            is_kept = birth is None and _KEPT_OPEN.match(name) and not os.get_inheritable(fd)
+            is_kept = birth is None and _KEPT_OPEN.match(name) and not system.get_inheritable(fd)
         except OSError:
             return None
-        # Which library it was is not known, and there may be more than one.
-        return (
-            Thing(key, name, None, library=name, passes=2) if is_kept else Thing(key, name, birth)
-        )
+        thing = Thing(key, name, birth, token=birth if databases.is_born(birth) else fd)
+        thing.is_for_waking = not os.path.isabs(name)
+        if is_kept:  # which library it was is not known, and there may be more than one
+            thing.library, thing.passes = name, 2
+        return thing
 
-    def begin(self) -> None:
-        dropped.listen(self._hear_of_drop)
+    def token_of(self, value: object) -> object:
+        database = databases.behind(value)
+        return fd_names.fd_of(value) if database is None else database.birth
 
-    def _hear_of_drop(self, name: str, birth: Birth) -> None:
-        self._drops.append((name, birth))
-
-    def look(self, account: Account | None) -> None:
-        super().look(account)
-        while self._drops:
-            name, birth = self._drops.popleft()
-            thing = Thing(birth, name, birth, "closed only by the collector", is_final=True)
-            thing.charge(account)
-            self._dropped.setdefault(birth, thing)
-
-    def things(self) -> Iterable[Thing]:
-        return [*super().things(), *self._dropped.values()]
-
-    def forget(self, thing: Thing) -> None:
-        super().forget(thing)
-        self._dropped.pop(thing.key, None)
-
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        if (database := databases.behind(value)) is not None:
-            return database.birth is thing.birth
-        return not thing.is_final and fd_names.fd_of(value) == thing.key[0]
+    def identify(self, warning: warnings.WarningMessage) -> tuple[str, Birth] | None:
+        if (database := databases.behind(warning.source)) is not None:
+            return database.name, database.birth
+        # The descriptor is still open. An event loop or a transport is known by its nearest one.
+        fds = map(fd_names.fd_of, held_by([warning.source], deepest=4))
+        fd = next((fd for fd in fds if fd is not None), None)
+        with suppress(OSError):
+            if fd is not None and (birth := fd_births.birth_of(fd, fd_births.path_of(fd))):
+                is_loop = str(warning.message).startswith("unclosed event loop")
+                return "event loop" if is_loop else fd_names.name_of(fd), birth
+        return None
 
     def examine(self, thing: Thing) -> None:
         """C code may have opened a file that Python had just had open, under the same number."""
@@ -103,6 +93,3 @@ class Fds(Census[tuple[object, ...]]):
             files = (each for each in gc.get_objects() if issubclass(type(each), io.FileIO))
             if not any(fd_names.fd_of(file) == thing.key[0] for file in files):
                 thing.origin = dataclasses.replace(thing.origin, stack=())
-
-    def stop(self) -> None:
-        dropped.stop(self._hear_of_drop)

@@ -1,9 +1,13 @@
 """Walking from some objects to those that they hold."""
 
+from __future__ import annotations
+
 import gc
 import logging
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
+
+from .kind import Kind, Suspect
 
 _DEEPEST = 12
 _MOST = 50_000
@@ -13,15 +17,38 @@ _HUBS = (ModuleType, type, CodeType, FrameType, logging.Logger)
 _RUNNERS = ("_pytest.", "pluggy.", "lifeguard.audit.")
 
 
-def held_by(roots: Iterable[object], deepest: int = _DEEPEST) -> Iterator[object]:
+class Holdings:
+    """The suspects that can be closed through what some objects hold."""
+
+    def __init__(self, roots: list[object], deepest: int = _DEEPEST) -> None:
+        self._roots, self._deepest = roots, deepest
+        self._tokens: dict[Kind, set[object]] = {}
+
+    def __contains__(self, suspect: Suspect) -> bool:
+        kind, thing = suspect
+        if thing.token is None:
+            return False
+        if kind not in self._tokens:
+            held = held_by(self._roots, self._deepest, kind.hubs())
+            self._tokens[kind] = set(map(kind.token_of, held))
+        return thing.token in self._tokens[kind]
+
+
+def held_by(
+    roots: Iterable[object], deepest: int = _DEEPEST, hubs: tuple[type, ...] = ()
+) -> Iterator[object]:
     """The roots and what they hold, nearest first. It runs none of their code."""
+    hubs = (*_HUBS, *hubs)
     seen: dict[int, object] = {}  # holds them too, so that no id is reused
     level = list(roots)
     for _ in range(deepest):
         following: list[object] = []
-        for value in level:
+        for value in level[: 4 * _MOST]:
             cls = type(value)
-            if cls in _LEAVES or id(value) in seen or issubclass(cls, _HUBS):
+            if cls in _LEAVES:
+                yield value
+                continue
+            if id(value) in seen or issubclass(cls, hubs):
                 continue
             if len(seen) == _MOST:
                 return

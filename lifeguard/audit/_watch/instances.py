@@ -49,10 +49,7 @@ class Instances(Census[Instance]):
         return found
 
     def describe(self, key: Instance, since: int) -> Thing | None:
-        return Thing(key, f"{key.cls.__module__}.{key.cls.__qualname__}", key.birth)
-
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        return bool(id(value) == thing.key.id)
+        return Thing(key, f"{key.cls.__module__}.{key.cls.__qualname__}", key.birth, token=key.id)
 
     def examine(self, thing: Thing) -> None:
         """A class may close by other ways than `close`, such as `__exit__`, and say so."""

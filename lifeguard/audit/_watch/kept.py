@@ -1,77 +1,98 @@
-"""Telling what a library starts once and keeps from what it leaks.
+"""Telling what a library makes once and keeps from what it leaks.
 
-The two look alike until it happens again. So the first time that a library leaves things of a kind,
-they are let pass, with whatever else the same call made. If it leaves more while some of those are
-still there, that is a leak, unless it has been using them: then they are a pool, which is growing.
+The two look alike until it happens again. So what a library holds on to is let pass, with whatever
+else the same call made. If the same place in the library makes more while the first are still
+there, that is a leak, unless the library's workers have been busy: then a pool is growing.
 """
 
-import os
 import sys
+from collections import defaultdict
 from collections.abc import Hashable
+from itertools import takewhile
 
-from .._stack import Author, Stack, author
-from .holders import globals_of, held_by
-from .kind import Kind, Suspect, Thing
+from .._stack import Stack, is_installed, is_library
+from .holders import Holdings, globals_of
+from .kind import Suspect, Thing
 
 _GROWTHS = 8  # of a pool; threads that leak may also keep waking
+_AT_ONCE = 16  # things from one place, beyond which all but a pool's are a leak already
 
-# What was let pass each time, with its activity then. It is for the whole process, so that a leak
-# is seen to repeat from one `no_leaks` block to the next.
-_kept: dict[tuple[str, Hashable], list[dict[Thing, object]]] = {}
+# These are for the whole process, so that a leak is seen to recur from one block to the next.
+_occasions: defaultdict[Hashable, list[list[Thing]]] = defaultdict(list)  # by place
+_workers: defaultdict[str, dict[Thing, object]] = defaultdict(dict)  # by library, with activity
 
 
-def first_kept(suspects: list[Suspect]) -> list[Suspect]:
+def one_time(suspects: list[Suspect]) -> list[Suspect]:
     """Those of one account's suspects that a library seems to be keeping."""
-    held: dict[str, list[object]] = {}
-    groups: dict[tuple[Kind, Hashable], list[Thing]] = {}
+    holdings: dict[str, Holdings] = {}
+    libraries: defaultdict[str, list[Suspect]] = defaultdict(list)
     for kind, thing in suspects:
-        if not thing.is_final and (library := thing.library or _library(kind, thing, held)):
-            groups.setdefault((kind, library), []).append(thing)
-    first = []
-    for (kind, library), things in groups.items():
-        times = [t for t in _kept.get((kind.name, library), ()) if any(map(kind.is_present, t))]
-        is_in_use = any(kind.activity(old) != then for t in times for old, then in t.items())
-        if len(times) < (_GROWTHS if is_in_use else things[0].passes):
-            _kept[kind.name, library] = [
-                {t: kind.activity(t) for t in ts} for ts in (*times, things)
-            ]
-            first += [(kind, thing) for thing in things]
-    return with_companions(first, suspects)
+        if not thing.is_final and (library := _keeper((kind, thing), holdings)):
+            libraries[library].append((kind, thing))
+    kept = [each for library, own in libraries.items() for each in _first_time(library, own)]
+    return with_companions(kept, suspects)
+
+
+def _keeper(suspect: Suspect, holdings: dict[str, Holdings]) -> str:
+    """The native library, the installed file, or the package that has the thing in a global."""
+    thing = suspect[1]
+    if thing.library:
+        return thing.library
+    frames = _library_frames(thing.origin.stack)
+    if (frames or thing.birth is None) and is_installed(thing.name):
+        return thing.name
+    for _, _, name in frames:
+        if name not in holdings:
+            module = sys.modules.get(name)
+            holdings[name] = Holdings([] if module is None else globals_of(module))
+        if suspect in holdings[name]:
+            return name.partition(".")[0]
+    return ""
+
+
+def _first_time(library: str, suspects: list[Suspect]) -> list[Suspect]:
+    workers = _workers[library]
+    activities = {thing: thing.activity() for thing in workers}
+    is_in_use = any(now not in (None, workers[thing]) for thing, now in activities.items())
+    new_workers = {thing: now for _, thing in suspects if (now := thing.activity()) is not None}
+
+    places: defaultdict[Hashable, list[Suspect]] = defaultdict(list)
+    for kind, thing in suspects:
+        places[library, kind.name, _library_frames(thing.origin.stack)].append((kind, thing))
+    kept = []
+    for place, made in places.items():
+        kind, first = made[0]
+        earlier = [things for things in _occasions[place] if any(map(kind.is_present, things))]
+        is_many = len(made) > _AT_ONCE and not new_workers
+        if not is_many and len(earlier) < (_GROWTHS if is_in_use else first.passes):
+            _occasions[place] = [*earlier, [thing for _, thing in made]]
+            kept += made
+    if kept:
+        _workers[library] = {t: now for t, now in activities.items() if now} | new_workers
+    return kept
 
 
 def with_companions(chosen: list[Suspect], suspects: list[Suspect]) -> list[Suspect]:
-    """Add what the same calls and their threads made, and the pipes that wake a native pool."""
+    """Add what the same calls and their threads made, and what C code made for their pool."""
     things = {thing for _, thing in chosen}
     births = {thing.birth for thing in things}
-    calls = {_split(thing.origin.stack)[1] for thing in things if thing.birth} - {()}
-    has_pool = any(kind.name == "threads" and thing.birth is None for kind, thing in chosen)
+    calls = {_call(thing.origin.stack) for thing in things if thing.birth} - {()}
+    has_pool = any(kind.ends_by_itself or (t.birth and t.is_for_waking) for kind, t in chosen)
 
-    def is_companion(kind: Kind, thing: Thing) -> bool:
+    def is_companion(thing: Thing) -> bool:
         if thing.birth is None:
-            return has_pool and kind.name == "fds" and not os.path.isabs(thing.name)
-        call, parent = _split(thing.origin.stack)[1], thing.birth.parent
+            return has_pool and thing.is_for_waking
+        call, parent = _call(thing.origin.stack), thing.birth.parent
         is_threads = parent is not None and (parent in births or parent.origin.settled)
         return not thing.is_final and (call in calls if call else is_threads)
 
-    return [each for each in suspects if each[1] in things or is_companion(*each)]
+    return [each for each in suspects if each[1] in things or is_companion(each[1])]
 
 
-def _library(kind: Kind, thing: Thing, held: dict[str, list[object]]) -> Hashable:
-    """A package's own file, or the installed function that stored the thing in a global."""
-    frames = _split(thing.origin.stack)[0]
-    if (frames or thing.birth is None) and author(thing.name) is Author.PACKAGE:
-        return thing.name if os.path.isfile(thing.name) else None
-    for _, _, name in frames:
-        if name not in held:
-            module = sys.modules.get(name)
-            held[name] = [] if module is None else list(held_by(globals_of(module)))
-        if any(kind.stands_for(value, thing) for value in held[name]):
-            return frames[-1][0]
-    return None
+def _library_frames(stack: Stack) -> Stack:
+    return tuple(takewhile(lambda frame: is_library(frame[0].co_filename, frame[2]), stack))
 
 
-def _split(stack: Stack) -> tuple[Stack, Stack]:
-    """The frames of installed packages, and those from the user's line outwards."""
-    users = (i for i, (code, _, _) in enumerate(stack) if author(code.co_filename) is Author.USER)
-    index = next(users, len(stack))
-    return stack[:index], stack[index:]
+def _call(stack: Stack) -> Stack:
+    """The frames from the line that called into libraries outwards."""
+    return stack[len(_library_frames(stack)) :]

@@ -5,9 +5,8 @@
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from ..._errors import LifeguardError
@@ -39,14 +38,17 @@ def import_psutil(kind: str) -> Any:
 
 @dataclass(eq=False)
 class Thing:
-    """One descriptor, thread, child, mapping, instance or amount of memory."""
+    """One descriptor, thread, child or the like, or an amount of memory."""
 
     key: Any  # what its kind knows it by
     name: str
     birth: Birth | None  # None if no hook saw it made
     detail: str = ""
-    library: Hashable = None  # the library that made it, if that may be to keep it for good
+    token: object = None  # what `token_of` gives for the object through which it is closed
+    library: str = ""  # the native library that made it, if that may be to keep it for good
     passes: int = 1  # how many times that library may do so
+    is_for_waking: bool = False  # C code makes such things for its workers
+    activity: Callable[[], object] = lambda: None  # of a worker: it changes whenever that runs
     is_final: bool = False  # no waiting or collecting can clear it
     origin: Origin = field(init=False)  # who answers for it
 
@@ -60,7 +62,7 @@ class Kind(ABC):
     """Made for one watch. The constructor raises CannotWatch, or installs the kind's hooks."""
 
     name: ClassVar[str]  # as users ask for it
-    ends_by_itself: ClassVar[bool] = False  # so it is worth waiting for
+    ends_by_itself: ClassVar[bool] = False  # a worker, and so worth waiting for
     blind_spot = ""  # what part of the kind this platform cannot see
 
     @abstractmethod
@@ -83,12 +85,6 @@ class Kind(ABC):
     def begin(self) -> None:
         """A test, script or block is about to begin."""
 
-    def run(self, account: Account | None, frame: FrameType | None = None) -> None:
-        """Until the next call, this thread runs the account's own code, or with None no one's."""
-
-    def importing(self, has_begun: bool) -> None:
-        """This thread has begun or ended an import."""
-
     def begin_judging(self, accounts: Sequence[Account], excused: int) -> None:
         """These have ended. The test runner keeps `excused` bytes of their output."""
 
@@ -98,9 +94,13 @@ class Kind(ABC):
     def examine(self, thing: Thing) -> None:
         """Find out about a suspect what would be too slow for every new thing."""
 
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        """Whether this Python object is the one through which the thing is closed."""
-        return False
+    def token_of(self, value: object) -> object:
+        """The `token` of the thing that is closed through this object, if there is one."""
+        return id(value)
+
+    def hubs(self) -> tuple[type, ...]:
+        """The classes whose instances do not answer for the things that they hold."""
+        return ()
 
     def transfer(self, thing: Thing, giver: Account, taker: Account) -> None:
         thing.origin.accounts = tuple(taker if a is giver else a for a in thing.origin.accounts)
@@ -108,10 +108,6 @@ class Kind(ABC):
     def is_present(self, thing: Thing) -> bool:
         """Whether a forgotten thing was still there at the last look."""
         return True
-
-    def activity(self, thing: Thing) -> object:
-        """Something that changes whenever the thing is used, if there is any such."""
-        return None
 
     def stop(self) -> None:
         """The watch is over."""

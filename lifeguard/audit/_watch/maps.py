@@ -21,10 +21,8 @@ from .kind import Census, Thing, not_here
 from .options import Options
 
 _MAPPING = re.compile(rb"^(\w+)-(\w+) (....) \w+ \S+ ([1-9]\d*) +(.*)$", re.MULTILINE)
-# What the C library and GPU drivers map for themselves, and multiprocessing's locks.
-_KEPT = re.compile(
-    r"/(lib|share)/(locale|zoneinfo)/|/gconv|/nscd/|/sss/mc/|^/dev/(nvidia|shm/sem\.)"
-)
+# A device's memory is its driver's heap, and a semaphore is judged by its name, in `ipc.py`.
+_NOT_MAPS = re.compile(r"/dev/(?!shm/)|/dev/shm/sem\.")
 _ANONYMOUS = "anonymous"
 
 
@@ -39,6 +37,7 @@ class _Request(NamedTuple):
     birth: Birth
     inode: int  # 0 for anonymous memory
     pages: int  # 0 for the whole file
+    promotions: int
 
 
 _requests: deque[_Request] = deque(maxlen=1024)
@@ -48,13 +47,13 @@ class Maps(Census[Mapping]):
     name = "maps"
 
     def __init__(self, options: Options) -> None:
-        if not os.path.exists("/proc/self/maps"):
+        if not proc.exists("/proc/self/maps"):
             raise not_here(self.name)
         _install()
         self._listed: set[Mapping] = set()
         self._private: dict[Mapping, weakref.ref[mmap.mmap]] = {}
         self._size, self._heard = b"", births.now()
-        self._first = self._listed = self._list()
+        self._first = self._listed = mappings()
         self._explained: set[Birth] = set()
         super().__init__(options)
 
@@ -65,28 +64,19 @@ class Maps(Census[Mapping]):
         requests = _since(heard)
         size = proc.read("statm").partition(b" ")[0]
         if size != self._size or requests or not self._listed <= self._first:
-            self._size, self._listed = size, self._list()
-        if any(not request.inode for request in requests):
-            self._find_private()
+            self._size, self._listed = size, mappings()
+        if anonymous := [request for request in requests if not request.inode]:
+            self._find_private(is_young=anonymous[-1].promotions == _promotions())
         for mapping, reference in list(self._private.items()):
             if (value := reference()) is None or value.closed:
                 del self._private[mapping]
         self._explained = set()
         return self._listed | self._private.keys()
 
-    def _list(self) -> set[Mapping]:
-        found = _MAPPING.findall(proc.read("maps"))
-        libraries = {inode for _, _, mode, inode, _ in found if b"x" in mode}
-        return {
-            Mapping(int(start, 16), int(end, 16) - int(start, 16), int(inode), os.fsdecode(path))
-            for start, end, _, inode, path in found
-            if inode not in libraries
-        }
-
-    def _find_private(self) -> None:
+    def _find_private(self, is_young: bool) -> None:
         """The system's list merges such a mapping with its neighbours, so look for its object."""
         listed = {mapping.start for mapping in (*self._listed, *self._private)}
-        for value in gc.get_objects():
+        for value in gc.get_objects(0) + gc.get_objects(1) if is_young else gc.get_objects():
             start = _address(value) if issubclass(type(value), mmap.mmap) else None
             if start is not None and start not in listed:
                 self._private[Mapping(start, len(value), 0, _ANONYMOUS)] = weakref.ref(value)
@@ -100,13 +90,24 @@ class Maps(Census[Mapping]):
             if is_it and request.birth not in self._explained:
                 self._explained.add(birth := request.birth)
                 break
-        if birth is None and (not key.inode or _KEPT.search(name)):
+        if birth is None and (not key.inode or _NOT_MAPS.match(name)):
             return None
-        return Thing(key, name, birth, f"{key.size:,} bytes")
+        return Thing(key, name, birth, f"{key.size:,} bytes", _pages(key.size))
 
-    def stands_for(self, value: Any, thing: Thing) -> bool:
+    def token_of(self, value: Any) -> object:
         is_open = issubclass(type(value), mmap.mmap) and not value.closed
-        return is_open and _pages(len(value)) == _pages(thing.key.size)
+        return _pages(len(value)) if is_open else None
+
+
+def mappings() -> set[Mapping]:
+    """Those of files and of shared memory, other than libraries."""
+    found = _MAPPING.findall(proc.read("maps"))
+    libraries = {inode for _, _, mode, inode, _ in found if b"x" in mode}
+    return {
+        Mapping(int(start, 16), int(end, 16) - int(start, 16), int(inode), os.fsdecode(path))
+        for start, end, _, inode, path in found
+        if inode not in libraries
+    }
 
 
 @functools.cache
@@ -116,8 +117,13 @@ def _install() -> None:
 
 def _requested(fd: int, length: int, *details: object) -> None:
     with suppress(OSError):
-        inode = 0 if fd == -1 else os.fstat(fd).st_ino
-        _requests.append(_Request(births.note(), inode, _pages(length)))
+        inode = 0 if fd == -1 else proc.system.fstat(fd).st_ino
+        _requests.append(_Request(births.note(), inode, _pages(length), _promotions()))
+
+
+def _promotions() -> int:
+    """How many passes of the collector have moved objects to its oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
 def _since(time: int) -> list[_Request]:

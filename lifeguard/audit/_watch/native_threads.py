@@ -18,12 +18,12 @@ _STACK_TOP = 256 * 1024  # bytes; room for a thread's local storage and its oute
 def can_list() -> bool:
     # The ids in a /proc of another PID namespace cannot be matched with Python's threads.
     with suppress(OSError):
-        return os.readlink("/proc/self") == str(os.getpid())
+        return bool(proc.system.readlink("/proc/self") == str(os.getpid()))
     return False
 
 
 def ids() -> set[int]:
-    return set(map(int, proc.listdir("/proc/self/task")))
+    return set(map(int, proc.system.listdir("/proc/self/task")))
 
 
 def name_of(thread: int) -> str:
@@ -31,10 +31,10 @@ def name_of(thread: int) -> str:
     return os.fsdecode(proc.read(f"task/{thread}/comm").rstrip())
 
 
-def turns(thread: int) -> bytes | None:
-    """How much it has run."""
+def turns(thread: int | None) -> bytes | None:
+    """How much it has run. A process's id is that of its main thread."""
     with suppress(OSError):
-        return proc.read(f"task/{thread}/schedstat")
+        return proc.read(f"task/{thread}/schedstat", thread or 0)
     return None
 
 

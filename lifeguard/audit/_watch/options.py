@@ -6,17 +6,20 @@ from dataclasses import dataclass
 
 from .._entry import Kind
 
-KINDS = ("fds", "threads", "children", "maps", "memory")
+KINDS = ("fds", "threads", "children", "tasks", "temp", "ipc", "maps", "memory")
 # The kind of Entry that each reports.
 ENTRY_KINDS: dict[str, Kind] = {
     "fds": "fd",
     "threads": "thread",
     "children": "child",
+    "tasks": "task",
+    "temp": "temp",
+    "ipc": "ipc",
     "maps": "map",
     "memory": "memory",
     "instances": "instance",
 }
-THRESHOLD = 1_000_000
+THRESHOLD = 4_000_000
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 

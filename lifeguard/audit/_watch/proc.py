@@ -1,34 +1,45 @@
-"""Reading Linux's /proc/self, with the functions of `os` as they are before a test mocks them."""
+"""Asking the operating system, and Linux's /proc, past whatever a test has mocked."""
 
+import importlib
 import os
-from os import close, listdir, lseek
-from os import open as _open
-from os import read as _read
+from types import SimpleNamespace
+from typing import Any
 
-__all__ = ["listdir", "read", "read_memory"]
+# The built-in functions behind `os`. A fake file system replaces `os` and its functions in the
+# globals of every module, and our own wrappers replace some in `os`. Neither reaches in here.
+system: Any = SimpleNamespace(**vars(importlib.import_module(os.name)))
 
 
-def read(name: str) -> bytes:
-    fd = _open_unnoted(name)
+def read(name: str, process: int | str = "self") -> bytes:
+    fd = _open_unnoted(f"{process}/{name}")
     try:
-        return b"".join(iter(lambda: _read(fd, 1 << 16), b""))
+        return b"".join(iter(lambda: system.read(fd, 1 << 16), b""))
     finally:
-        close(fd)
+        system.close(fd)
 
 
 def read_memory(address: int, size: int) -> bytes:
     """Raises OSError where a pointer would crash."""
-    fd = _open_unnoted("mem")
+    fd = _open_unnoted("self/mem")
     try:
-        lseek(fd, address, os.SEEK_SET)
-        return _read(fd, size)
+        data: bytes = system.pread(fd, size, address)
+        return data
     finally:
-        close(fd)
+        system.close(fd)
+
+
+def exists(path: str) -> bool:
+    try:
+        system.lstat(path)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _open_unnoted(name: str) -> int:
-    return _open(OwnPath(f"/proc/self/{name}"), os.O_RDONLY)
+    fd: int = system.open(OwnPath(f"/proc/{name}"), system.O_RDONLY)
+    return fd
 
 
 class OwnPath(str):
-    """The type by which the hook on `open` knows to take no note."""
+    """The type by which the hooks on `open` know to take no note."""

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 
 from ..._platform.stdlib import DummyThread
 from ..._platform.threads import OwnThread
@@ -35,22 +36,16 @@ class Threads(Census[threading.Thread | int]):
 
     def describe(self, key: threading.Thread | int, since: int) -> Thing | None:
         if not isinstance(key, int):
-            return Thing(key, key.name, births.of_threads.get(key))
+            turns = partial(native_threads.turns, key.native_id)
+            return Thing(key, key.name, births.of_threads.get(key), token=id(key), activity=turns)
         if key in list(births.native_ids):
             return None
         with suppress(OSError):
-            return Thing(key, f"native:{native_threads.name_of(key)}", None)
+            name = f"native:{native_threads.name_of(key)}"
+            return Thing(key, name, None, activity=partial(native_threads.turns, key))
         return None
-
-    def stands_for(self, value: object, thing: Thing) -> bool:
-        return value is thing.key
 
     def examine(self, thing: Thing) -> None:
         is_unknown = isinstance(thing.key, int) and not thing.detail
         if is_unknown and (path := native_threads.library_of(thing.key)) is not None:
             thing.library, thing.detail = path, f"in {os.path.basename(path)}"
-
-    def activity(self, thing: Thing) -> object:
-        return native_threads.turns(
-            thing.key if isinstance(thing.key, int) else thing.key.native_id
-        )

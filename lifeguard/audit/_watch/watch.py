@@ -9,7 +9,6 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from types import FrameType
 from typing import TypeAlias
 
 from ..._core.process import process
@@ -20,7 +19,7 @@ from .._entry import Entry
 from .._recorder import Account
 from .._stack import lines
 from . import births, imports
-from .kept import first_kept, with_companions
+from .kept import one_time, with_companions
 from .kind import Kind, Suspect, Thing
 from .options import ENTRY_KINDS, Options
 
@@ -43,16 +42,19 @@ class Watch:
     def __init__(self, options: Options) -> None:
         births.install()
         self._kinds = [_make(name, options) for name in options.names]
-        self._timed = [kind for kind in self._kinds if type(kind).run is not Kind.run]
         self._lock = RLock()  # for the kinds and `_importers`, since any thread may import
         self._is_looking = False
         self._account: Account | None = None
         self._depth = imports.depth()  # a watch may itself be inside an import
         self._importers: set[int] = set()
+        self.let_pass: list[Entry] = []  # as made once and kept; for whoever lists them to take
 
     @property
     def blind_spots(self) -> list[str]:
         return [kind.blind_spot for kind in self._kinds if kind.blind_spot]
+
+    def kind(self, name: str) -> Kind | None:
+        return next((kind for kind in self._kinds if kind.name == name), None)
 
     def begin(self, account: Account) -> None:
         """A test, script or block begins."""
@@ -63,16 +65,9 @@ class Watch:
 
     def charge(self, account: Account | None) -> Account | None:
         """Charge this account from now on. Returns the one before it."""
-        self._look(self._kinds)
+        self._look()
         earlier, self._account = self._account, account
         return earlier
-
-    def run(self, is_running: bool, frame: FrameType | None = None) -> None:
-        """Say whether this thread now runs the account's own code, or the runner's."""
-        if self._timed:
-            self._look(self._timed)
-            for kind in self._timed:
-                kind.run(self._account if is_running else None, frame)
 
     def stop(self) -> None:
         for registry in births.recording, _watches:
@@ -81,13 +76,13 @@ class Watch:
         for kind in self._kinds:
             kind.stop()
 
-    def _look(self, kinds: list[Kind]) -> None:
+    def _look(self) -> None:
         with self._lock:
             if self._is_looking:  # and something that the look called has begun an import
                 return
             self._is_looking = True
             try:
-                for kind in kinds:
+                for kind in self._kinds:
                     with suppress(OSError):  # the test has used up every descriptor, for now
                         kind.look(None if self._importers else self._account)
             finally:
@@ -96,20 +91,15 @@ class Watch:
     def _hear_of_import(self, depth: int, has_begun: bool) -> None:
         if depth != self._depth + 1:
             return
-        for kind in self._timed if has_begun else ():
-            kind.importing(True)
         with self._lock:
-            self._look(self._kinds)
+            self._look()
             (self._importers.add if has_begun else self._importers.discard)(get_ident())
-        for kind in () if has_begun else self._timed:
-            kind.importing(False)
 
     # The verdict.
 
     @contextmanager
     def judging(self, accounts: Sequence[Account], excused: int = 0) -> Iterator[None]:
         """Stop charging, while these accounts, which ended together, are tried or forgiven."""
-        self.run(False)
         self.charge(None)
         for kind in self._kinds:
             kind.begin_judging(accounts, excused)
@@ -156,13 +146,11 @@ class Watch:
     def forgive(self, account: Account) -> None:
         self._settle(self.charges(account))
 
-    def trial(
-        self, account: Account, let_go: Callable[[], object] = bool, owner: Owner | None = None
-    ) -> _verdict.Trial:
-        """Judge an account, inside `judging`. `let_go` drops the caller's own references."""
+    def trial(self, account: Account, owner: Owner | None = None) -> _verdict.Trial:
+        """Judge an account, inside `judging`."""
 
         def in_doubt() -> list[Suspect]:
-            self._look(self._kinds)
+            self._look()
             return [each for each in self._suspects(account) if not each[1].is_final]
 
         def excuse() -> None:
@@ -170,14 +158,13 @@ class Watch:
                 kind.examine(thing)
             if owner is not None:
                 self._give_away(account, owner)
-            self._settle(first_kept(self._suspects(account)))
+            self.let_pass += self._report(one_time(self._suspects(account)))
 
-        if not self._suspects(account):
-            return []
-        yield from _verdict.clear(
-            lambda: len(in_doubt()), lambda: _patience(in_doubt()), let_go, excuse
-        )
-        self._look(self._kinds)
+        if not all(thing.is_final for _, thing in self._suspects(account)):
+            yield from _verdict.clear(
+                lambda: len(in_doubt()), lambda: _patience(in_doubt()), bool, excuse
+            )
+            self._look()
         return self._report(self._suspects(account))
 
     def _give_away(self, account: Account, owner: Owner) -> None:

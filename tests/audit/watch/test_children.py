@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import signal
 import subprocess
 
 import pytest
@@ -46,7 +47,7 @@ def test_multiprocessings_helpers_are_kept_and_its_processes_are_not(method):
     with no_leaks(watch=["all"]):
         with ProcessPoolExecutor(1, context) as pool:
             assert pool.submit(abs, -1).result() == 1
-        lock, value = context.Lock(), context.Value("i")
+        context.Lock(), context.Value("i")
         assert shared.submit(abs, -1).result() == 1
     shared.shutdown()
     _verdict.GRACE = 0.01
@@ -58,3 +59,27 @@ def test_multiprocessings_helpers_are_kept_and_its_processes_are_not(method):
     """
     lines = run_clean(code, method, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
     assert lines == ["('multiprocessing:worker', '<module>')"]
+
+
+def test_an_abandoned_grandchild(later, impatient):
+    with leaks_of("children") as leaks:
+        script = "/bin/sleep 99 >/dev/null & echo $!"
+        pid = int(subprocess.check_output(script, shell=True, env={}, start_new_session=True))
+        later(os.kill, pid, signal.SIGKILL)
+    assert [("sleep 99" in leak.name, leak.detail) for leak in leaks] == [(True, "still running")]
+
+
+def test_a_running_childs_own_children_are_its_to_end():
+    with subprocess.Popen("sh", stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        with no_leaks(watch=["children"]):
+            shell.stdin.write(b"sleep 99 & echo started\n")
+            assert shell.stdout.readline() == b"started\n"
+        shell.communicate(b"kill $!; wait\n")
+
+
+def test_a_child_that_is_dropped_unwaited():
+    with leaks_of("children") as leaks:
+        child = subprocess.Popen(["true"])
+        os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+        del child
+    assert told(leaks) == [("true", 'child = subprocess.Popen(["true"])')]

@@ -1,8 +1,10 @@
 # ruff: noqa: SIM115  (files are left open on purpose)
 
 import asyncio
+import copy
 import importlib
 import os
+import pickle
 import socket
 import sqlite3
 import tempfile
@@ -106,6 +108,20 @@ def test_code_that_expects_the_warning_gets_it(path):
         open(path)
 
 
+def test_code_that_only_records_warnings_is_told_of_its_drop(path):
+    with leaks_of("fds") as leaks, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        open(path)
+    assert (told(leaks), len(caught)) == ([(path, "open(path)")], 1)
+
+
+def test_anything_that_warns_when_it_is_dropped(path):
+    with leaks_of("fds") as leaks:
+        next(os.scandir(os.path.dirname(path)))
+    assert told(leaks)[0][1] == "next(os.scandir(os.path.dirname(path)))"
+    assert leaks[0].name.startswith("unclosed scandir iterator")
+
+
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_a_database_left_open_or_dropped(tmp_path, later, in_memory):
     name = ":memory:" if in_memory else str(tmp_path / "a.db")
@@ -184,6 +200,12 @@ def test_a_wrapped_function_does_not_become_a_method():
 
         for end in Holder().pipe():
             os.close(end)
+
+
+def test_a_wrapped_function_is_pickled_and_copied_as_itself():
+    with no_leaks(watch=["all"]):
+        for function in os.pipe, os.fork, sqlite3.connect, threading.Thread.start:
+            assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
 
 
 def test_running_out_of_descriptors_breaks_no_import(later):

@@ -23,7 +23,7 @@ def audit(*calls):
             print(*(f"{leak.kind} {leak.detail}".strip() for leak in error.leaks))
 """
 PACKAGE = """
-import ctypes, dataclasses, os, queue, threading
+import ctypes, os, queue, subprocess, threading
 
 monitor = None
 monitors, workers = [], []
@@ -57,13 +57,16 @@ def at_once(size):
         jobs.put(job)
     jobs.join()
 
-@dataclasses.dataclass
-class Generated:
-    field: int = 0
+children = []
 
-def grow(callback):
-    Generated(), callback()
-    ctypes.CDLL(None).malloc(4_000_000)
+def in_processes(size):
+    while len(children) < size:
+        children.append(subprocess.Popen("cat", stdin=-1, stdout=-1, bufsize=0))
+    for child in children:
+        child.stdin.write(b"x"), child.stdout.read(1)
+
+def grow(): ctypes.CDLL(None).malloc(5_000_000)
+def hoard(): monitors.extend(open(os.devnull) for _ in range(20))
 """
 
 
@@ -73,16 +76,22 @@ def site(tmp_path):
     return tmp_path / "site-packages"
 
 
-def test_an_installed_packages_global(site):
-    (site / "package.py").write_text(PACKAGE)
+@pytest.mark.parametrize("folder", ["site-packages", "checkout"])
+def test_a_packages_global(tmp_path, folder):
+    site = tmp_path / folder
+    (site / "package").mkdir(parents=True)
+    (site / "package" / "__init__.py").write_text(PACKAGE)
     code = """
 sys.path.append(sys.argv[1])
 import package
 _verdict.GRACE = 0.01
 audit(*[package.monitored] * 2, *[package.leaky] * 2, package.handed_over)
-audit(*[lambda: package.grow(lambda: None)] * 2)
+audit(package.grow)
+audit(package.hoard)
+for file in package.monitors[-20:]: file.close()
 """
-    expected = ["clean", "clean", "clean", "thread", "thread", "clean", "memory 4.0 MB"]
+    expected = ["clean", "clean", "clean", "thread", "thread", "memory 5.0 MB"]
+    expected.append(" ".join(["fd"] * 20))
     assert run_clean(HEAD + code, site) == expected
 
 
@@ -92,10 +101,12 @@ def test_a_pool_that_grows_and_a_packages_own_file(site):
 sys.path.append(sys.argv[1])
 import package
 audit(*(lambda size=size: package.at_once(size) for size in (1, 2, 4)))
+audit(*(lambda size=size: package.in_processes(size) for size in (1, 2, 4)))
 _verdict.GRACE = 0.01
 audit(*[package.read_own_data] * 2)
+for child in package.children: child.communicate()
 """
-    assert run_clean(HEAD + code, site) == ["clean"] * 4 + ["fd"]
+    assert run_clean(HEAD + code, site) == ["clean"] * 7 + ["fd"]
 
 
 @pytest.mark.skipif(shutil.which("cc") is None, reason="needs a C compiler")
