@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NoReturn
 
 from .._core import cffi_objects
@@ -14,6 +14,7 @@ from .._core.guards import guard
 from .._core.handle import Handle, HandleLike, require_handle
 from .._core.library import LibraryHandle, forget_unmapped, keep_loaded
 from .._platform import mappings
+from .._platform.stdlib import cached_property
 from .signature import Guarded
 from .unloader import Unloader
 

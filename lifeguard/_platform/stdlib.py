@@ -20,9 +20,10 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from queue import SimpleQueue as _AnyQueue
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
 _AFTER_YIELD_FROM = 2
 
 
@@ -67,6 +68,19 @@ def reentrant_mutex() -> tuple[Any, Callable[[], bool]]:
     """A real RLock, and a function that tells whether this thread holds it."""
     mutex = RLock()
     return mutex, mutex._is_owned
+
+
+class cached_property(Generic[_Value]):
+    """Python 3.11's has one lock for a whole class, which a fork can leave held for good."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: object = None) -> _Value:
+        if instance is None:
+            return cast(_Value, self)
+        value: _Value = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
 
 
 def keep_forever(obj: object) -> None:

@@ -345,3 +345,37 @@ def test_one_of_two_waits_that_cross_fails_though_they_began_on_the_same_tick():
         print(sorted(type(each.exception(LIMIT)).__name__ for each in threads))
     """
     assert run_clean(code) == ["['BusyError', 'NoneType']"]
+
+
+def test_a_fork_while_a_cache_looks_for_room_leaves_no_lock_held():
+    """On Python 3.11, `functools.cached_property` has one lock for all the objects of a class."""
+    code = """
+        import os, signal, threading, warnings, lifeguard
+        from lifeguard._serving.cache import room
+        from tests.waiting import in_thread
+
+        def stall(holders):
+            room.waits_of = waits_of
+            stalled.set()
+            forked.wait()
+            return waits_of(holders)
+
+        def ask_for_too_much():
+            with lifeguard.Cache(str, budget=1) as cache, cache.lease("a"):
+                try:
+                    cache.lease("b")
+                except lifeguard.BusyError:
+                    return 0
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # of forking with threads
+        stalled, forked = threading.Event(), threading.Event()
+        waits_of, room.waits_of = room.waits_of, stall
+        asker = in_thread(ask_for_too_much)
+        stalled.wait()
+        if os.fork() == 0:
+            signal.alarm(10)
+            os._exit(ask_for_too_much())
+        forked.set()
+        print(os.wait()[1], asker.result())
+    """
+    assert run_clean(code) == ["0 0"]

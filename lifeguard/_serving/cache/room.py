@@ -12,13 +12,13 @@ later load has, so later loads go ahead.
 
 from bisect import bisect_left, insort
 from collections.abc import Callable, Container
-from functools import cached_property
 from math import ulp
 from operator import attrgetter
 from time import monotonic
 from typing import Any
 
 from ..._core.deadlock import waits_of
+from ..._platform.stdlib import cached_property
 from .entry import Entry
 from .settings import Size
 from .victims import Victims
