@@ -5,6 +5,7 @@ Lifeguard is imported late, since exploring needs it compiled in another way.
 
 import argparse
 import gc
+import math
 import os
 import sys
 from functools import partial
@@ -17,7 +18,9 @@ def explore(options):
     from .races import RACES
 
     def explore_one(name):
-        found = Exploration(name, options.preemptions, every_step=options.every_step)
+        found = Exploration(
+            name, options.preemptions, options.detours, every_step=options.every_step
+        )
         return f"{found.schedules} schedules, {len(found.outcomes)} outcomes"
 
     return {name: partial(explore_one, name) for name in options.names or RACES}
@@ -33,7 +36,9 @@ def inject(options):
     from .injection import INTRUDERS, OPERATIONS, at_every_line
 
     def inject_one(names, intruder):
-        places = at_every_line(names, intruder, frames=options.frames, then_exit=options.exit)
+        places = at_every_line(
+            names, intruder, frames=options.frames, within=options.within, then_exit=options.exit
+        )
         return f"{places} places"
 
     intruders = ["interrupt"] if options.exit else options.intruder or INTRUDERS
@@ -84,6 +89,7 @@ def _parse():
     add = command(explore, "try every schedule of the races in races/")
     add("names", nargs="*", metavar="RACE")
     add("--preemptions", type=int, default=2)
+    add("--detours", type=int, default=math.inf, help="see exploration.py; no limit by default")
     add("--every-step", action="store_true", help="also where it cannot matter")
     add = command(replay, "run one schedule, and print each thread's lines")
     add("race")
@@ -92,6 +98,7 @@ def _parse():
     add("names", nargs="*", metavar="OPERATION")
     add("--intruder", action="append", help="one of injection.py; all by default")
     add("--exit", action="store_true", help="interrupt, and leave the rest to the exit")
+    add("--within", default="", metavar="FOLDER", help="only the lines in this one, such as _gate")
     add("--frames", type=int, help="try each line once for each stack of this many frames")
     add = command(recurse, "run the same operations with each amount of stack that is too little")
     add("names", nargs="*", metavar="OPERATION")

@@ -2,8 +2,13 @@
 
 import pytest
 
+import lifeguard
 from tests import children
 
+C_GATE, TWIN = {"LIFEGUARD_PURE": "0"}, {"LIFEGUARD_PURE": "1"}
+ONCE = pytest.mark.skipif(
+    not lifeguard.ACCELERATED, reason="it chooses its gate, so once is enough"
+)
 TWINS = pytest.mark.parametrize("pure", ["0", "1"], ids=["default", "pure"])
 
 

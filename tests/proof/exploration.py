@@ -4,10 +4,15 @@ Preempting a thread before a step gives the same result as preempting it after t
 step conflicts with something that another thread then does. So each turn is first played to its
 end, and then cut ever shorter: each time just before its last step that had a conflict in any run
 of the previous length. `every_step=True` turns this saving off, and a test compares the two.
+
+When a thread sleeps or ends, any other may follow at no cost in preemptions. With many threads
+those choices multiply, so they can be bounded too: a *detour* is any choice but the scheduler's
+default.
 """
 
 import gc
 import linecache
+import math
 import os
 import sys
 from itertools import groupby
@@ -93,17 +98,17 @@ def _stay_on_one_core():
 
 
 class Exploration:
-    def __init__(self, race, preemptions, *, every_step=False):
+    def __init__(self, race, preemptions, detours=math.inf, *, every_step=False):
         self.schedules = 0
         self.outcomes = set()
         self._race = race
         self._every_step = every_step
         _stay_on_one_core()
         run = self._play([Turn(0)])
-        self._search([Turn(0)], preemptions, run)
+        self._search([Turn(0)], preemptions, detours, run)
         for thread, since in run.played[0].rivals.items():
             if since == 0:
-                self._search([Turn(thread)], preemptions)
+                self._search([Turn(thread)], preemptions, detours)
 
     def _play(self, schedule):
         if self.schedules % 200 == 0:
@@ -113,7 +118,7 @@ class Exploration:
         self.outcomes.add(_play(self._race, run))
         return run
 
-    def _search(self, schedule, budget, run=None):
+    def _search(self, schedule, budget, detours, run=None):
         """Try all that can follow once the last turn of `schedule` has begun.
 
         Returns, for each earlier turn, its last step that had a conflict in any of those runs.
@@ -127,13 +132,15 @@ class Exploration:
             conflicts[:] = map(max, conflicts, self._search(*arguments))
 
         for order, (thread, preempts) in enumerate(turn.successors.items()):
-            if budget >= preempts:
-                follow([*schedule, Turn(thread)], budget - preempts, None if order else run)
+            is_detour = order > 0 and not preempts
+            if budget >= preempts and detours >= is_detour:
+                longer = [*schedule, Turn(thread)]
+                follow(longer, budget - preempts, detours - is_detour, None if order else run)
 
         steps = turn.steps
         while budget and (steps := steps - 1 if self._every_step else conflicts[-1]) > 0:
             conflicts[-1] = -1
             for thread, since in turn.rivals.items():
                 if since <= steps:
-                    follow([*earlier, Turn(last.thread, steps), Turn(thread)], budget - 1)
+                    follow([*earlier, Turn(last.thread, steps), Turn(thread)], budget - 1, detours)
         return conflicts[:-1]

@@ -9,6 +9,7 @@ import atexit
 import dis
 import faulthandler
 import gc
+import os
 import signal
 import sys
 import traceback
@@ -316,17 +317,19 @@ def _break_in(name, intruder, index, finish, room=None):
     return tracer
 
 
-def at_every_line(names, intruder, *, frames=None, then_exit=False):
+def at_every_line(names, intruder, *, frames=None, within="", then_exit=False):
     """Returns how many places it broke in at.
 
     With `frames`, it passes over an event if one with the same innermost frames has been tried.
+    With `within`, it passes over those outside that folder of the package.
     With `then_exit`, the process exits as if nothing had caught the interrupt.
     """
     intruder, tried, places = INTRUDERS[intruder], set(), 0
     for name in names:
         _break_in(name, intruder, None, _by_close)  # a first run may fill caches
         for index, stack in enumerate(_break_in(name, intruder, None, _by_close).stacks):
-            if frames is None or stack[:frames] not in tried:
+            is_within = stack[0][0].co_filename.startswith(os.path.join(_PACKAGE, within))
+            if is_within and (frames is None or stack[:frames] not in tried):
                 tried.add(stack[:frames])
                 places += 1
                 if then_exit:

@@ -281,7 +281,6 @@ class Machine(RuleBasedStateMachine):
         call = _pick(self.model.calls, which)
         lease, call.lease, call.is_held = call.lease, None, False
         call.reference.calls.remove(call)
-        self.model.retire()
         if not dropped:
             with lease as resource:
                 resource is None or resource.call()
@@ -327,7 +326,6 @@ class Machine(RuleBasedStateMachine):
         pin, before = _pick(self.model.pins, which), self.destroyed()
         pin.reference.pins.remove(pin)
         pin.is_held = False
-        self.model.retire()
         pin.lease.set()
         pin.thread.result(LIMIT)
         assert self.destroyed() == before, "a destructor ran inside a callback"
@@ -339,6 +337,7 @@ class Machine(RuleBasedStateMachine):
     def swap(self, which):
         new, old = self.pick(which), self.version
         swap = partial(self.slot.swap if old else lifeguard.Slot, new.handle)
+        new.retires |= not new.closed
         if new.closed:
             assert _raises(ClosedError, swap)
         elif old is None:
@@ -346,9 +345,9 @@ class Machine(RuleBasedStateMachine):
         elif any(map(new.is_owned_by, self.versions)):
             assert _raises(ValueError, swap)
         else:
-            self.version, old.closed, old.retiring = new, True, True
+            self.version = new
             self.versions.append(new)
-            self.model.retire()
+            self.model.mark_gracefully(old, self.model.tree(old))
             assert swap() is old.handle
 
     @precondition(lambda self: self.version and not self.version.is_limited)
@@ -364,7 +363,10 @@ class Machine(RuleBasedStateMachine):
     def close(self, which, cancel, wait):
         root, before, model = _pick(self.model.held, which), self.destroyed(), self.model
         tree = model.tree(root)
-        model.mark(tree, cancel)
+        if cancel:
+            model.mark(tree)
+        else:
+            model.mark_gracefully(root, tree)
         busy, is_plain = any(each.leases for each in tree), not model.is_waiting
         errors = []
         try:
@@ -420,7 +422,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def shutdown(self):
         before, model = self.destroyed(), self.model
-        model.mark(model.references, True)
+        model.mark(model.references)
         report = lifeguard.shutdown(timeout=0)
         self.reported += len(report.errors)
         needed = {e.name for each in model.references if each.leases for e in each.above()}
@@ -454,6 +456,20 @@ class Machine(RuleBasedStateMachine):
 
     # Checks
 
+    def retire(self):
+        """A version's last call passes its place on before what the version owns is closed."""
+        for call in self.model.line[:]:
+            is_retired = call.reference.node.closed and not call.reference.closed
+            if is_retired and call.thread.exception(LIMIT) is None:
+                assert not self.model.is_full, "the Limit admitted too many"
+                self.admit(call)
+        self.model.retire(lambda each: each.node.closed)
+
+    def admit(self, call):
+        self.model.line.remove(call)
+        call.lease, call.place, call.thread = call.thread.result(LIMIT), object(), None
+        call.reference.calls.append(call)
+
     def move_the_line(self):
         """Calls get their places in order of arrival, and a close turns its own away."""
         for call in self.model.line[:]:
@@ -461,18 +477,17 @@ class Machine(RuleBasedStateMachine):
             if call.reference.closed:
                 self.model.line.remove(call)
                 assert isinstance(call.thread.exception(LIMIT), ClosedError), "got in after close"
+                call.thread = None
             elif not self.model.is_full:
-                self.model.line.remove(call)
-                call.lease, call.place = call.thread.result(LIMIT), object()
-                call.reference.calls.append(call)
+                self.admit(call)
             else:
                 assert not call.thread.done(), "the Limit admitted too many"
-                continue
-            call.thread = None
 
     @invariant()
     def agrees_with_the_model(self):
         model = self.model
+        self.catch_up()
+        self.retire()
         self.move_the_line()
         self.catch_up()
         assert not self.ledger.violations, self.ledger.violations
@@ -502,7 +517,7 @@ class Machine(RuleBasedStateMachine):
         while model.pins or model.calls:
             self.return_from_callback(0) if model.pins else self.release(0, False)
             self.agrees_with_the_model()
-        model.mark(model.references, True)
+        model.mark(model.references)
         self.reported += len(lifeguard.shutdown(timeout=LIMIT).errors)
         self.ledger.balance()
         assert not self.ledger.violations, self.ledger.violations

@@ -4,6 +4,7 @@ A reference is ready once it is closed, has no lease, and nothing that is not do
 """
 
 from dataclasses import dataclass, field
+from itertools import product
 
 PLACES = 2  # of the one Limit
 
@@ -25,7 +26,8 @@ class Reference:
     pointer: object = None  # of its callback
     callbacks: int = 0  # how many have begun
     closed: bool = False
-    retiring: bool = False  # swapped out, and what it owns is still open
+    retires: bool = False  # it has been given to the slot
+    retiring: list = field(default_factory=list)  # the trees whose close left what it owns open
     detached: bool = False
     transferred: bool = False
     done: bool = False
@@ -131,17 +133,41 @@ class Model:
     def tree(self, root):
         return [each for each in self.references if not each.done and each.is_owned_by(root)]
 
-    def mark(self, tree, cancel):
+    def children(self, owner):
+        return [each for each in self.references if not each.done and each.owner is owner]
+
+    def mark(self, tree):
         for each in tree:
             each.closed = True
             for call in each.calls:
-                call.cancelled |= cancel
+                call.cancelled = True
 
-    def retire(self):
-        for each in self.references:
-            if each.retiring and not each.leases:
-                each.retiring = False
-                self.mark(self.tree(each), False)
+    def mark_gracefully(self, reference, tree):
+        """What a version owns stays open while the version has calls."""
+        reference.closed = True
+        if reference.retires and reference.calls:
+            reference.retiring.append(tree)
+        else:
+            for child in self.children(reference):
+                self.mark_gracefully(child, tree)
+
+    def retire(self, is_closed):
+        """Close what versions own, once their leases have ended.
+
+        A close drains one reference at a time, so it may put that off while others are leased.
+        """
+        for version in self.references:
+            if version.retiring and not version.calls:
+                children = self.children(version)
+                is_due = any(self._is_drained(tree) for tree in version.retiring)
+                if is_due or all(map(is_closed, children)):
+                    trees, version.retiring = version.retiring, []
+                    for tree, child in product(trees, children):
+                        self.mark_gracefully(child, tree)
+                    return self.retire(is_closed)
+
+    def _is_drained(self, tree):
+        return not any(each.closed and each.leases for each in tree)
 
     def ready(self):
         """Newest first."""

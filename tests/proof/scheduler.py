@@ -11,6 +11,7 @@ import sys
 import traceback
 import weakref
 from functools import partial
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class _Thread:
         self.queue = None  # what it sleeps on
         self.alarm = math.inf
         self.ended = False
+        self.is_preempted = False
         self.gate_calls = 0  # those that it is inside, and that may write
 
     @property
@@ -178,6 +180,7 @@ class Run:
                 return False
             me = self._running
         if self._turn.steps == self._limit:
+            me.is_preempted = True
             self._pass_on(self._choices())
             self._wait_for_turn(me)
         self._total += 1
@@ -232,8 +235,12 @@ class Run:
         accesses[turn, writes] = turn.steps - 1
 
     def _choices(self):
-        """Who can run now, and whether that takes a preemption, as an early timeout does."""
-        awake = [thread.number for thread in self._threads if thread.is_awake]
+        """Who can run now, and whether that takes a preemption, as an early timeout does.
+
+        The first is the default. A thread that was preempted waits until the others cannot go on.
+        """
+        in_order = sorted(self._threads, key=attrgetter("is_preempted"))
+        awake = [thread.number for thread in in_order if thread.is_awake]
         timed = [t for t in self._threads if t.queue and not t.is_awake and t.alarm < math.inf]
         choices = dict.fromkeys(awake, False)
         for thread in sorted(timed, key=lambda thread: thread.alarm):
@@ -254,7 +261,7 @@ class Run:
             frames = sys._current_frames()
             stacks = [
                 f"thread {thread.number} sleeps at\n"
-                + "".join(traceback.format_stack(frames[thread.ident]))
+                + "".join(traceback.format_stack(frames[thread.ident])[-14:-3])
                 for thread in asleep
             ]
             self.fail("deadlock\n" + "".join(stacks))
@@ -268,7 +275,7 @@ class Run:
         if number not in choices:
             self.fail(f"the schedule does not fit: thread {number} cannot run in turn {index}")
         thread, self._turn = self._threads[number], Played(number)
-        thread.queue = None
+        thread.queue, thread.is_preempted = None, False
         self.played.append(self._turn)
         self.note_rivals()
         self._running = thread
@@ -311,6 +318,15 @@ def in_gate(writes, function, /, *args, **kwargs):
 
 def spawn(function, arguments=()):
     return Run.latest.spawn(partial(function, *arguments))
+
+
+def alone(function):
+    """Run part of a race's set-up or end, with the threads that it starts, under one schedule."""
+    outer, run = Run.latest, Run([], bool)
+    run.execute([function])
+    Run.latest = outer
+    if run.failure:
+        raise Failure(run.failure)
 
 
 def now():
@@ -364,6 +380,9 @@ class RLock:
         if _thread.get_ident() not in self._holders:
             self._free.get()
         self._holders.append(_thread.get_ident())
+
+    def is_held_here(self):
+        return _thread.get_ident() in self._holders
 
     def __exit__(self, *exc_info):
         self._holders.pop()

@@ -3,8 +3,6 @@ import pytest
 from .checks import TWINS, require
 from .injection import INTRUDERS
 
-CHEAP = [each for each in INTRUDERS if each != "fork"]
-
 
 def test_ctrl_c_at_every_line():
     names = "cancelled_lease locked_lease close_without_waiting close_that_defers child transfer"
@@ -37,17 +35,14 @@ def test_every_short_stack():
 
 @pytest.mark.slow
 @TWINS
-@pytest.mark.parametrize("intruder", CHEAP)
+@pytest.mark.parametrize("intruder", INTRUDERS)
 def test_each_intruder_at_every_line(intruder, pure):
     # What an interrupt does depends on the handlers above it, so it gets more stacks.
     frames = 3 if intruder == "interrupt" else 1
-    require(f"inject --intruder {intruder} --frames {frames}", env={"LIFEGUARD_PURE": pure})
-
-
-@pytest.mark.slow
-@TWINS
-def test_a_fork_at_every_line(pure):
-    require("inject --intruder fork --frames 1", env={"LIFEGUARD_PURE": pure})
+    command = f"inject --intruder {intruder} --frames {frames}"
+    if pure == "1" and not intruder.startswith("interrupt"):
+        command += " --within _gate"  # the lines above it are tried over the C gate
+    assert "0 places" not in require(command, env={"LIFEGUARD_PURE": pure}).values()
 
 
 @pytest.mark.slow

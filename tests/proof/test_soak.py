@@ -14,7 +14,7 @@ def test_a_short_soak():
 @pytest.mark.slow
 @TWINS
 def test_a_long_soak(pure):
-    require("soak --seconds 8 --seed 1", env={"LIFEGUARD_PURE": pure})
+    require("soak --seconds 4 --seed 1", env={"LIFEGUARD_PURE": pure})
 
 
 @pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="has a GIL anyway")

@@ -21,6 +21,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from concurrent.futures import Future
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import SimpleNamespace
 
@@ -41,7 +42,7 @@ _FILES = [
         "lifeguard/_platform/threads.py",
         "lifeguard/_platform/timer.py",
         "lifeguard/_platform/waiter.py",
-        "lifeguard/_serving/slot.py",
+        "lifeguard/_serving/**/*.py",
         "tests/proof/ledger.py",
         "tests/proof/races/*.py",
     )
@@ -56,20 +57,23 @@ _WRITES = (
 )
 
 
+def _stepping(method, writes):
+    def call(self, *args, **kwargs):
+        scheduler.step(self, None, writes)
+        return method(self, *args, **kwargs)
+
+    return call
+
+
 def _watched(base):
-    def stepping(method, writes):
-        def call(self, *args, **kwargs):
-            scheduler.step(self, None, writes)
-            return method(self, *args, **kwargs)
-
-        return call
-
     methods = {
-        name: stepping(getattr(base, name), names is _WRITES)
+        name: _stepping(getattr(base, name), names is _WRITES)
         for names in (_READS, _WRITES)
         for name in names.split()
         if hasattr(base, name)
     }
+    if base is list:
+        methods["__mul__"] = lambda self, times: _contain(list.__mul__(self, times))
     methods["copy"] = lambda self: _convert(base, self)
     return type(base.__name__, (base,), methods)
 
@@ -149,6 +153,8 @@ class _Watcher(ast.NodeTransformer):
 
     def visit_Call(self, node):
         self.generic_visit(node)
+        if getattr(node.func, "attr", None) == "fromkeys":
+            return _call(_contain, node)
         if isinstance(node.func, ast.Name):
             if node.func.id in ("deque", "dict", "list", "set"):
                 is_copy = len(node.args) == 1 and not node.keywords
@@ -192,6 +198,10 @@ class _OrderedRef(weakref.ref):
     __hash__ = (0).__hash__
 
 
+def _ignore(*_):
+    pass
+
+
 def import_watched():
     """Import lifeguard, and give the scheduler its steps, clock, sleeps and threads."""
     assert "lifeguard" not in sys.modules
@@ -199,8 +209,9 @@ def import_watched():
     sys.meta_path.insert(0, _Importer)
     import lifeguard
     from lifeguard._calls import request
-    from lifeguard._core import deadlock, node
+    from lifeguard._core import deadlock, node, wait
     from lifeguard._platform import os_threads, stdlib, threads
+    from lifeguard._serving.cache import entry, table
 
     never_look_again()
     replace(time.monotonic, scheduler.now)
@@ -212,9 +223,12 @@ def import_watched():
     threads.start_new_thread = scheduler.spawn
     threads.threads_are_greenlets = lambda: True  # so that it starts bare threads only
     os_threads.current = lambda: None  # the scheduler's threads outlast their work
+    table.reentrant_mutex = lambda: (lock := scheduler.RLock(), lock.is_held_here)
+    table.timer = SimpleNamespace(watch=_ignore, forget=_ignore)  # nor does a cache look again
 
     # A set's order must not depend on addresses.
-    node.Node.__hash__ = deadlock.Sleep.__hash__ = (0).__hash__
+    for kind in (node.Node, deadlock.Sleep, wait.Wait, entry.Entry):
+        kind.__hash__ = (0).__hash__
     request.ref = _OrderedRef
 
     if lifeguard.ACCELERATED:
@@ -223,6 +237,14 @@ def import_watched():
         c_gate.watch(_contain)
     else:
         _watch_twin()
+    _watch_futures()
+
+
+def _watch_futures():
+    """Each method changes a future's state under its lock, and calls back outside that."""
+    for name in ("add_done_callback", "cancel", "done", "set_exception", "set_result"):
+        setattr(Future, name, _stepping(getattr(Future, name), name != "done"))
+    Future.set_running_or_notify_cancel = _stepping(Future.set_running_or_notify_cancel, True)
 
 
 def _watch_twin():

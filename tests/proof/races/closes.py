@@ -121,6 +121,29 @@ def failing_destructor_against_two_closers(ledger):
 
 
 @race
+def failing_destructor_against_a_timeout(ledger):
+    def fail(resource):
+        resource.destroy()
+        raise OSError
+
+    a, told = lifeguard.Handle(ledger.resource("a"), fail), []
+    lease = a.lease(handoff=True)
+    a.close(wait=False)
+
+    def close_in_time():
+        try:
+            a.close(timeout=0)
+        except DestroyError as error:
+            told.append(error)
+        except BusyError:
+            pass
+
+    yield close_in_time, lease.release
+    ledger.require(len(told) + len(LOG) == 1, "the error was not reported exactly once")
+    LOG.clear()
+
+
+@race
 def destructor_on_another_thread(ledger):
     callers = []
 

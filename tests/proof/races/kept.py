@@ -3,9 +3,13 @@
 import ctypes
 import weakref
 from functools import partial
+from threading import get_ident
+
+import lifeguard
+from lifeguard._gate.terms import DESTROYING
 
 from ..scheduler import HEAP, step
-from .parts import race
+from .parts import close, race
 
 
 class Buffer:
@@ -72,3 +76,39 @@ def callback_against_close(ledger):
 @race
 def callback_against_close_without_waiting(ledger):
     yield from _against_callback(ledger, wait=False)
+
+
+def _child_with_a_callback(ledger, during=bool):
+    """Any callback keeps the owner. One that began before the destructor also holds that off."""
+    owner, callers = ledger.handle("owner"), []
+
+    def destroy(resource):
+        ledger.require(get_ident() not in callers, "a destructor ran inside a callback")
+        resource.destroy()
+
+    def function():
+        callers.append(get_ident())
+        name = "a" if a._node.state < DESTROYING else "owner"
+        ledger[name].call(during)
+        ledger.events.append(f"(callback on {name})")
+
+    a = lifeguard.Handle(ledger.resource("a", [ledger["owner"]]), destroy, name="a", owner=owner)
+    return owner, a.callback(ctypes.CFUNCTYPE(None), function)
+
+
+@race
+def callback_against_the_destructor(ledger):
+    owner, pointer = _child_with_a_callback(ledger)
+    yield pointer, partial(close, ledger, owner, "a", "owner")
+
+
+@race
+def callbacks_that_overlap_after_close(ledger):
+    """The first callback closes the owner, and the second may outlast it."""
+
+    def close_once():
+        if not owner.closed:
+            owner.close(wait=False)
+
+    owner, pointer = _child_with_a_callback(ledger, close_once)
+    yield pointer, pointer
