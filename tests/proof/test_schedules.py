@@ -71,6 +71,10 @@ def test_the_caches_races_with_no_preemption():
     explore(CACHES, "--preemptions 0")
 
 
+def test_a_miss_does_not_spin_while_its_keys_old_row_is_being_removed():
+    explore(["hit_against_evict"], "--preemptions 1 --detours 0")
+
+
 def test_two_races_over_the_twin():
     explore(["lease_against_close", "on_cancel_against_close"], "--preemptions 2", TWIN)
 

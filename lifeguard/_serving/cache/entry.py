@@ -80,8 +80,8 @@ class Row:
     """The entries of one key. Tables refer to the row, so no key is hashed under the lock."""
 
     __slots__ = (
-        "failure", "hash", "is_removed", "key", "label", "leaving", "loading", "queued", "ready",
-        "usage",
+        "failure", "hash", "is_removed", "key", "label", "latecomers", "leaving", "loading",
+        "queued", "ready", "usage",
     )  # fmt: skip
 
     def __init__(self, key: Hashable) -> None:
@@ -93,6 +93,7 @@ class Row:
         self.leaving: dict[Entry, None] = {}
         self.failure: Failure | None = None  # unless a load has succeeded since
         self.is_removed = False
+        self.latecomers: list[Waiting] | None = None  # a list while it is removed but still listed
 
     def is_empty(self) -> bool:
         return not (self.queued or self.loading or self.ready or self.leaving or self.failure)

@@ -222,18 +222,27 @@ class Table(Crowd):
             return bool
 
     def _unlist(self, row: Row) -> None:
-        """A caller may have found the row just before. Its wait is sent back to look again."""
+        """A caller may have found the row just before. Its wait is sent back to look again, but
+        only now: any sooner, it would spin on the same row for as long as this thread is delayed.
+        """
         try:
             del self.rows[row.key]
         except Exception:  # from the key's own __hash__ or __eq__: the row has to stay
             row.is_removed = False
+        with self._lock:
+            latecomers, row.latecomers = row.latecomers, None
+        for wait in latecomers or ():
+            wait.answer()
 
     # The rest runs under the lock.
 
     def _assign(self, wait: Waiting) -> None:
         row = wait.row
         if row.is_removed:
-            wait.answer()
+            if row.latecomers is None:
+                wait.answer()
+            else:
+                row.latecomers.append(wait)
             return
         if row.usage is None:
             row.usage = self.victims.policy.recall(row.hash)
@@ -492,7 +501,7 @@ class Table(Crowd):
 
     def _remove_if_empty(self, row: Row) -> None:
         if row.is_empty() and not row.is_removed:
-            row.is_removed = True
+            row.is_removed, row.latecomers = True, row.latecomers or []
             self._removed.append(row)
             if row.usage is not None:
                 self.victims.policy.remember(row.hash, row.usage, len(self.victims.ready))
