@@ -19,7 +19,6 @@ themselves, and would hang on a thread that waits for the main one.
 """
 
 import atexit
-import gc
 import sys
 import traceback
 from collections.abc import Callable
@@ -43,10 +42,11 @@ from .node import Node
 from .process import process
 from .shutdown import everything, sweep_sparing
 from .sweep import Sweep
-from .teardown import leave_to_views
+from .teardown import leave_to_views, let_views_go
 
-_USUAL_TIMEOUT = 5.0  # seconds, like the next two
+_USUAL_TIMEOUT = 5.0  # seconds, like the next three
 _MOMENT = 1.0
+_FOR_VIEWS = 0.25
 _FOR_DESTRUCTORS = 2.9  # after a signal, beyond the timeout
 
 _timeout = _USUAL_TIMEOUT
@@ -120,8 +120,7 @@ def _shut_down(left: list[Node]) -> None:
 
 
 def _shut_down_again(left: list[Node]) -> None:
-    if any(node.is_view for node in gate.nodes()):
-        gc.collect()  # it may be garbage, and what it keeps may have a destructor in Python
+    let_views_go(min(_FOR_VIEWS, _timeout))
     process.halted = True
     _shut_down(left)
 

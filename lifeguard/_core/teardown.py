@@ -12,17 +12,21 @@ when the handle's memory is freed. The twin cannot tell when that is, so there e
 named.
 """
 
+import gc
+import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType
 
-from .._gate import ACCELERATED
+from .._gate import ACCELERATED, gate
 from .._gate.terms import ABANDONED
 from .._platform.stdlib import CtypesFunction
+from .._platform.threads import OwnThread
 from . import cffi_objects
 from .callback import keeps_a_callback
 from .guards import unguarded
 from .node import Node, above
 from .options import OFF_LOOP
+from .wait import Wait
 
 _IN_C = (CtypesFunction, BuiltinFunctionType, MethodDescriptorType)
 
@@ -35,6 +39,36 @@ class _Link:
     def __del__(self) -> None:
         if self.call is not None:
             self.call()
+
+
+class _Dropping(Wait):
+    """A wait for other threads to drop some views. It just ends at its timeout."""
+
+    def __init__(self, views: list[Node], timeout: float) -> None:
+        super().__init__(timeout)
+        self._views = views
+
+    def is_over(self) -> bool:
+        while self._views:
+            self.watch(self._views[-1])
+            if not self._views[-1].closed:
+                return False
+            self._views.pop()
+        return True
+
+    def timeout_error(self) -> None:
+        return None
+
+
+def let_views_go(timeout: float) -> None:
+    """Free the views that are garbage, and give a daemon thread a moment to finish with its own."""
+    views = [node for node in gate.nodes() if node.is_view]
+    if not views:
+        return
+    gc.collect()
+    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
+    if any(not isinstance(thread, OwnThread) for thread in others):
+        _Dropping(views, timeout).block()
 
 
 def leave_to_views(nodes: list[Node]) -> list[Node]:

@@ -174,6 +174,25 @@ def test_a_destructor_that_needs_python_is_named_with_what_it_depends_on(python)
     )
 
 
+@pytest.mark.parametrize(
+    ("moment", "printed"), [(60, "saved\n"), (0, "")], ids=["waits", "control"]
+)
+def test_a_daemon_thread_has_a_moment_to_finish_with_its_view(moment, printed):
+    code = f"""
+    lifeguard._core.exit._FOR_VIEWS = {moment}
+    image = text(b"image", lambda _: print("saved"))
+    def work(views):
+        while not image.closed:
+            time.sleep(0.001)
+        time.sleep(0.1 if {moment} else 60)
+        views.clear()
+    threading.Thread(target=work, args=[[image.view(5)]], daemon=True).start()
+    """
+    result = run(script(VIEW + code))
+    assert (result.returncode, result.stdout) == (0, printed)
+    assert ("kept by a view" in result.stderr) == (not printed)
+
+
 def test_a_view_that_is_garbage_keeps_nothing_at_exit():
     code = """
     gc.disable()
