@@ -53,6 +53,7 @@ from .settings import Size
 Stage: TypeAlias = Literal["sizing", "queued", "loading", "ready", "leaving", "gone"]
 Reason: TypeAlias = Literal["room", "idle", "evict", "replaced"]
 
+NEVER = -inf
 _PATIENCE = 0.1  # seconds for which a load counts on the room of an entry that is slow to leave
 _serials = itertools.count()
 
@@ -99,43 +100,21 @@ class Row:
         return not (self.queued or self.loading or self.ready or self.leaving or self.failure)
 
 
-class Entry:
-    # Slots, and few objects behind them, keep a hit among many entries within the CPU's caches.
+class _Hot:
+    """What a hit touches. Side by side, these keep a hit among many entries in the CPU's caches."""
+
     __slots__ = (
-        "_borrowed",
-        "_closer",
-        "_dismissal",
-        "_first_seen",
-        "_handles",
-        "_is_released",
-        "_leases",
-        "_notify",
-        "_released_at",
-        "asked_at",
-        "contents",
-        "estimate",
-        "expected_until",
-        "given",
-        "has_job",
-        "idle_limit",
-        "is_dismissed",
-        "is_loaded",
-        "last_busy",
-        "measure_due",
-        "nested",
-        "reports_use",
-        "row",
-        "serial",
-        "since",
-        "size",
-        "sized_in",
-        "sizings",
-        "stage",
-        "usage",
-        "waits",
+        "_leases", "_released_at", "contents", "given", "is_dismissed", "reports_use", "usage",
         "wanted_since",
-        "was_short",
-        "worker",
+    )  # fmt: skip
+
+
+class Entry(_Hot):
+    __slots__ = (
+        "_borrowed", "_closer", "_dismissal", "_first_seen", "_handles", "_is_released", "_notify",
+        "asked_at", "estimate", "expected_until", "has_job", "idle_limit", "is_loaded", "last_busy",
+        "measure_due", "nested", "row", "serial", "since", "size", "sized_in", "sizings", "stage",
+        "waits", "was_short", "worker",
     )  # fmt: skip
 
     # These exist once it has loaded.
@@ -155,7 +134,7 @@ class Entry:
         self.measure_due = inf  # the soonest that it may be measured again
         self.sizings = 0  # only the answer to the latest counts
         self.idle_limit = inf
-        self.wanted_since = -inf  # when a load began to wait for its leases
+        self.wanted_since = NEVER  # when a load began to wait for its leases
         self.was_short = False  # of room, with idle entries not enough
         self.has_job = False  # a job is closing it, and an update follows that
 
@@ -270,7 +249,7 @@ class Entry:
         try:
             lease = self.contents.lease() if trunk is None else trunk.branch()
             weak = ref(lease)
-            on_release(lease, None, partial(self._end_lease, weak))
+            on_release(lease, None, partial(Entry._end_lease, self, weak))
             self._leases[weak] = monotonic()
             loader = working_for.get()
             if loader is not None and loader.stage == "loading" and loader._notify is self._notify:
@@ -289,7 +268,7 @@ class Entry:
         load      sets `wanted_since`, then reads the leases
         release   removes the lease, then reads `wanted_since`
         """
-        self.last_busy = self._released_at = monotonic()
+        self._released_at = monotonic()
         if self._leases.pop(weak, inf) <= self.wanted_since or self.reports_use:
             self.reports_use = False
             self._notify(self)
@@ -333,7 +312,7 @@ class Entry:
         if not self.is_loaded or self.is_busy():
             self.last_busy = monotonic()
             return 0.0
-        last = self.last_busy
+        last = max(self.last_busy, self._released_at)
         return monotonic() - last
 
     def workers(self) -> list[Holder]:
@@ -370,7 +349,7 @@ class Entry:
         for room in self._handles[:1]:
             retire_version(room)
         # If its last leases took a while to end, so will the present ones.
-        turnover = 0.0 if self.wanted_since == -inf else monotonic() - self.wanted_since
+        turnover = 0.0 if self.wanted_since == NEVER else monotonic() - self.wanted_since
         self.expected_until = monotonic() + _PATIENCE + 2 * turnover
 
     @property

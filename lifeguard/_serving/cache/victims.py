@@ -9,11 +9,10 @@ one is closed, and drains soon.
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from math import inf
 from time import monotonic
 from typing import TypeAlias
 
-from .entry import Entry
+from .entry import NEVER, Entry
 from .policy import Policy, Usage
 from .settings import Size
 
@@ -64,7 +63,7 @@ class Victims:
         """No load is waiting for busy entries any more."""
         for entry in self._wanted:
             if not entry.is_dismissed:
-                entry.wanted_since = -inf
+                entry.wanted_since = NEVER
         self._wanted.clear()
 
     def remove(self, entry: Entry) -> None:
