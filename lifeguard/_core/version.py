@@ -66,16 +66,11 @@ def on_close(handle: Handle[Any], function: Callable[[], object]) -> None:
     look()
 
 
-def do_without_lock(handle: Handle[Any]) -> None:
-    """For a new handle of our own, whose leases are no calls into its owner's library."""
-    handle._node.lock = None
-
-
-def lock_parts(version: Handle[Any], like: Handle[Any]) -> None:
-    """Give what a version owns the Lock of a handle above it, though the version does without."""
-    node = version._node
-    if like._node.lock is not None:
-        node.take_lock_of(like._node)
+def lock_parts(version: Handle[Any], service: Handle[Any]) -> None:
+    """Give what a version owns the Lock of a service's owner. The handles between do without."""
+    node, owner = version._node, service._node.owner
+    if owner is not None and owner.lock is not None:
+        node.take_lock_of(owner)
         for child in node.children():
             pass_on_lock(child)
         node.lock = None

@@ -28,7 +28,6 @@ from ..._core.leases import holder_of
 from ..._core.node import find_handle
 from ..._core.records import Holder
 from ..._core.version import (
-    do_without_lock,
     holders_under,
     is_needed_from_outside,
     is_part_of,
@@ -160,14 +159,13 @@ class Entry(_Hot):
         """Run under a call, so that closing the cache stops the load and waits for it."""
         name = f"{self.row.label} in {cache.name}"
         try:
-            with cache._hold():  # a handle that is made after its owner's destruction is leaked
+            with cache.lease():  # a handle that is made after its owner's destruction is leaked
                 room = Handle(
                     Footprint(), self._release, name=f"room for {name}", owner=cache, warn=False
                 )
-                do_without_lock(room)
                 self._handles.append(room)
             call(room, partial(self._fill, load, name, room))
-            lock_parts(self.contents, like=cache)
+            lock_parts(self.contents, cache)
         finally:
             self._borrowed.clear()
         self.last_busy = self.since = monotonic()
