@@ -80,9 +80,6 @@ if sys.version_info[:2] == (3, 14):
     ]
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["binding/test_databases.py::*lmdb*"]
-    _SKIPPED["with no GIL, cffi corrupts the heap after a C thread that called back has ended"] = [
-        "binding/test_callback.py::test_a_destructor_can_join_the_threads_that_call_back?cffi*"
-    ]
     _SKIPPED["with no GIL, what another thread drops is freed a moment later"] = [
         "serving/cache/test_loading.py::test_a_plain_result_is_let_go_of_before_the_next_load"
     ]

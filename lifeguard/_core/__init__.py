@@ -12,7 +12,8 @@ the core touch a node. Read docs/internals.md, then `close.py`, `sweep.py` and `
     lock                  Lock and Limit
     collector, context    work that a drop starts, and what it must not disturb; `log`
     exit, signals         the end of the process; `process` has its state
-    edges, view, callback what C points at; `guards`, `pointers` and `cffi_objects` help
+    edges, view, callback what C points at; `guards`, `pointers` and the `cffi_` modules help
+    heirs                 what outlives a handle, for a view or for as long as C counts references
 
 The layers above use handles, and these in place of nodes: `leases`, `version`, `orphans`, `library`
 and `records`.

@@ -5,11 +5,16 @@ handle keeps that object until after its destructor. A library that does not wai
 threads may have one more call on the way by then, so the pointer goes through three states:
 
     live      the handle keeps it, and a call runs the function
-    retired   a call returns zero; it is freed once `_RETIRED` newer ones have been retired
+    retired   a call is refused; it is freed once `_RETIRED` newer ones have been retired
     stale     it was called while retired, so C has not let go of it; it is never freed
+
+No exception can pass through C. When a call fails or is refused, C gets the error value, and the
+exception is left for the guarded call that is running on that thread. With no such call it is
+logged.
 """
 
 import ctypes
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -17,10 +22,11 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
+from .._errors import ClosedError
 from .._gate import gate
 from .._gate.terms import DESTROYING
 from .._platform.stdlib import CtypesFunction, keep_forever
-from . import cffi_objects
+from . import cffi_callbacks, cffi_objects
 from .arguments import runs_later, wrong_type
 from .log import log
 from .node import is_cut_off
@@ -33,7 +39,12 @@ keep_forever((_retired, _stale))
 
 
 def callback(
-    handle: Any, resource: Any, pin: Callable[[], Any], ctype: Any, function: Callable[..., Any]
+    handle: Any,
+    resource: Any,
+    pin: Callable[[], Any],
+    ctype: Any,
+    function: Callable[..., Any] | None,
+    error: object,
 ) -> Any:
     """`pin()` gives a lease until the resource is destroyed, and None from then on."""
     if not callable(function):
@@ -41,12 +52,12 @@ def callback(
     if runs_later(function):
         raise TypeError("a callback cannot be a generator or async function: it would never run")
     instance = None
-    if isinstance(function, MethodType):
+    if isinstance(function, MethodType) and not _is_only_reference(function):
         instance, function = _weakly(function.__self__), function.__func__
     code = _Code(handle.name, resource, pin)
-    kind = _kind_of(ctype, code)
+    kind = _kind_of(ctype, code, error)
     target = gate.Callback(
-        resource, code.pin, function, instance, code.report, kind.zero, kind.usual, kind.check
+        resource, code.pin, function, instance, code.report, kind.fallback, kind.usual, kind.check
     )
     code.pointer = kind.make_pointer(target)
     handle.keep(object(), _Live(code, target))
@@ -70,17 +81,58 @@ class _Code:
             return pin
         if self._resource.state > DESTROYING or self._resource.is_invalid:
             note_stale(self)
-        elif not self._has_complained:
-            self._has_complained = True
-            log(
-                f"{self._name!r} is closed, and overlapping callbacks keep putting its destructor "
-                "off; new ones return zero to C until it starts"
+            self._refuse(self._resource.refusal("C called back, but "))
+        else:
+            self._refuse(
+                ClosedError(
+                    f"{self._name!r} is closed, and overlapping callbacks keep putting its "
+                    "destructor off; new ones are refused until it starts"
+                )
             )
         return None
 
-    def report(self, error: BaseException) -> None:
-        if not (isinstance(error, SystemExit) and is_cut_off()):  # as a daemon thread ends at exit
-            log(f"a callback of {self._name!r} failed, and returned zero to C", error)
+    def report(self, error: BaseException | None) -> None:
+        """Pass on what the function raised. None says that its object has been collected."""
+        if error is None:
+            self._refuse(
+                ClosedError(
+                    f"a callback of {self._name!r} is a method of an object that has been "
+                    "collected; keep that object, or pass a function that refers to it"
+                )
+            )
+        elif not _leave_for_caller(error) and not (isinstance(error, SystemExit) and is_cut_off()):
+            log(f"a callback of {self._name!r} failed, and C got its error value", error)
+
+    def _refuse(self, error: BaseException) -> None:
+        """A thread of the library may go on calling for ever, so only the first is logged."""
+        if not (_leave_for_caller(error) or self._has_complained or is_cut_off()):
+            self._has_complained = True
+            log(f"a callback did not run, and C got its error value: {error}")
+
+
+def _leave_for_caller(error: BaseException) -> bool:
+    """False if no guarded call will raise the error, and it is not a mere repeat."""
+    caught = gate.caught_here()
+    if caught is None:
+        return False
+    if any(type(each) is type(error) and str(each) == str(error) for each in caught):
+        return True  # as when C goes on writing to a full disk
+    if caught and (isinstance(error, Exception) or not isinstance(caught[-1], Exception)):
+        return False
+    caught.append(error)  # the first error, or the first interrupt
+    return True
+
+
+def error_to_raise(caught: list[BaseException], own: BaseException | None) -> BaseException:
+    """An interrupt comes first, and then the callback's error, which `own` will have come from."""
+    errors = caught[:]
+    if own is not None and not isinstance(own, Exception):
+        errors.append(own)
+    for error in errors[:-1]:
+        log("a callback failed, and its caller was then interrupted", error)
+    if own is not None and own is not errors[-1]:
+        errors[-1].add_note(f"After this error in its callback, the call raised {own!r}")
+    return errors[-1]
 
 
 class _Live(NamedTuple):
@@ -107,6 +159,14 @@ def keeps_a_callback(node: Any) -> bool:
     return False
 
 
+def _is_only_reference(method: MethodType) -> bool:
+    """Whether its object would be gone at once if it were held weakly, as in `Sink().write`.
+
+    Any other may be the wrapper of the handle, which a strong reference would keep open for good.
+    """
+    return sys.getrefcount(method.__self__) <= 2  # the method's, and this argument
+
+
 def _weakly(instance: object) -> Callable[[], Any]:
     try:
         return weakref.ref(instance)
@@ -121,34 +181,49 @@ class _Kind(NamedTuple):
     """How to make a pointer of one type, and what it may return. See `gate.Callback`."""
 
     make_pointer: Callable[[Any], Any]
-    zero: Any = None
+    fallback: Any = None
     usual: type | None = None
     check: Callable[[Any], object] | None = None
 
 
-def _kind_of(ctype: Any, code: _Code) -> _Kind:
+def _kind_of(ctype: Any, code: _Code, error: object) -> _Kind:
     if isinstance(ctype, type) and issubclass(ctype, CtypesFunction):
-        return _ctypes_kind(ctype)
-    if cffi_objects.is_type(ctype) and ctype.kind == "function":
-        return _cffi_kind(ctype, code)
-    expected = 'a ctypes prototype, or a cffi type such as ffi.typeof("int (*)(void *)")'
-    raise wrong_type("ctype", expected, ctype)
+        kind = _ctypes_kind(ctype, error)
+    elif cffi_objects.is_type(ctype) and ctype.kind == "function":
+        kind = _cffi_kind(ctype, code, error)
+    else:
+        expected = 'a ctypes prototype, or a cffi type such as ffi.typeof("int (*)(void *)")'
+        raise wrong_type("ctype", expected, ctype)
+    if error is not None and kind.check is None:
+        raise TypeError("error= is what C gets as the result, and this type of function has none")
+    return kind
 
 
-def _ctypes_kind(prototype: Any) -> _Kind:
+def _ctypes_kind(prototype: Any, error: object) -> _Kind:
     """Given a result that it cannot convert, ctypes would return uninitialised memory to C."""
     prototype(int)  # raises for a type that ctypes cannot return
     if (restype := prototype().restype) is None:
         return _Kind(prototype)
     zero = None if restype is ctypes.py_object else restype().value
     usual = None if isinstance(zero, bytes | str) else float if type(zero) is float else int
-    return _Kind(prototype, zero, usual, restype)
+    if error is not None:
+        _check_error(restype, error)
+    return _Kind(prototype, zero if error is None else error, usual, restype)
 
 
-def _cffi_kind(ctype: Any, code: _Code) -> _Kind:
+def _cffi_kind(ctype: Any, code: _Code, error: object) -> _Kind:
     """cffi checks a result itself, and tells `onerror` of a bad one."""
     cffi = cffi_objects.backend()
-    make = partial(cffi.FFI().callback, ctype, onerror=lambda _kind, error, _: code.report(error))
+    make = partial(cffi_callbacks.make, ctype, error, code.report)
     if ctype.result.kind == "void":
         return _Kind(make)
-    return _Kind(make, cffi.newp(cffi.new_pointer_type(ctype.result))[0], int, type)
+    store = partial(cffi.newp, cffi.new_pointer_type(ctype.result))
+    _check_error(store, error)
+    return _Kind(make, store()[0] if error is None else error, int, type)
+
+
+def _check_error(convert: Callable[[Any], object], error: object) -> None:
+    try:
+        convert(error)
+    except (TypeError, OverflowError) as reason:
+        raise TypeError(f"error={error!r} is not a result that C can take: {reason}") from None

@@ -36,6 +36,7 @@ from .._gate.terms import (
 from .._platform.interrupts import always, require_stack, work_off
 from .close import close_logging_errors
 from .collector import as_collector
+from .heirs import heir_of
 from .holders import describe
 from .link import while_pinned
 from .node import Node, ShareNode, owned
@@ -104,6 +105,8 @@ def need(node: Node, key: Hashable, other: Node | None) -> None:
         edge.edge = resource, other
     keep(node, (_NEED, key), edge)
     _pass_on_need(resource, (resource.serial, key), other)
+    if (heir := heir_of(resource)) is not None:
+        _receive_need(heir, key, other)
 
 
 def transfer(node: Node, to: Node) -> None:

@@ -86,7 +86,9 @@ def _call(wrapper: gate.Guard, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             if type(key) is int and key >= declared:
                 values[key] = whole(values[key])
         positional = (values[i] for i in range(len(args)))
-        result = wrapper._function(*positional, **{key: values[key] for key in kwargs})
+        result = gate.catching(
+            wrapper._function, *positional, **{key: values[key] for key in kwargs}
+        )
         if leases:
             check_result(result)
         return result

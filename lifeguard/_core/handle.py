@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from contextvars import copy_context
 from functools import partial
 from types import FunctionType
 from typing import (
@@ -27,16 +26,15 @@ from .callback import callback
 from .cancel import cancel_each
 from .closeable import Closeable
 from .guards import as_destructor, is_foreign, libraries_of
-from .link import Status, link, on_ownerless
+from .heirs import dependant, destroy_notification, heir_of
+from .link import Status, link
 from .lock import AnyLock, Limit, Lock
-from .node import Node, ScopeNode, ServiceNode, ShareNode, ViewNode, find_handle, require_node
+from .node import Node, ScopeNode, ServiceNode, ShareNode, find_handle, require_node
 from .node import owned as owned_by
 from .options import OFF_LOOP, PLAIN, QUIET, Dispatcher, Options, StatusFunctions
 from .pointers import own_value, taking_whole
 from .policy import lease_without_lock
-from .view import view
-
-_VIEW = Options(leak=True, warn=False)
+from .view import OWN_VALUE, view
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -183,21 +181,44 @@ class Handle(gate.BaseHandle[T_co], Closeable, Generic[T_co]):
         edges.transfer(self._node, require_node("to", to))
 
     def view(
-        self, nbytes: SupportsIndex, *, address: object = None, readonly: bool = False
+        self, nbytes: SupportsIndex, *, address: object = OWN_VALUE, readonly: bool = False
     ) -> memoryview:
         """The native memory at `address`, or else at the handle's value, without a copy.
 
         `close()` does not wait for it. The destructor does, and for each slice or array made of it.
         """
-        return view(self, partial(copy_context().run, _dependant, self), nbytes, address, readonly)
+        return view(self, nbytes, address, readonly)
 
-    def callback(self, ctype: Any, function: Callable[..., Any]) -> Any:
+    def callback(
+        self,
+        ctype: Any,
+        function: Callable[..., Any] | None = None,
+        *,
+        error: object = None,
+        destroy_notify: bool = False,
+    ) -> Any:
         """A pointer through which C can call `function`, under a lease, from any thread.
 
-        `ctype` is a ctypes prototype or a cffi function type. A bound method is held weakly. If
-        the function raises, or once the resource is destroyed, the call returns zero.
+        `ctype` is a ctypes prototype or a cffi function type. If the function raises or cannot
+        run, C gets `error`, or else zero, and the guarded call on that thread raises.
+
+        `destroy_notify=True`, in place of a function, is for an object that C counts references
+        to. What the handle keeps, needs and calls back then lasts until C calls this pointer.
         """
-        return callback(self, self._node.resource, self._pinner(), ctype, function)
+        if not destroy_notify:
+            return callback(self, self._node.resource, self._pinner(), ctype, function, error)
+        if function is not None or error is not None:
+            raise TypeError("destroy_notify=True takes the place of a function and of error=")
+        return destroy_notification(self, ctype)
+
+    def _dependant(self) -> object:
+        """An object that puts the destructor off until it is dropped. Call this under a lease."""
+        return dependant(f"view of {self.name}", (self._node,))
+
+    def _ensure_lock(self) -> None:
+        """Give a new handle a Lock, unless it was given a lock or has taken its owner's."""
+        if self._node.lock is None:
+            self._node.lock = Lock()
 
     def _pinner(self) -> Callable[[], Lease[T_co] | None]:
         """A function that pins the resource for a callback, and does not keep the handle alive."""
@@ -291,14 +312,6 @@ def require_handle(parameter: str, obj: object) -> Handle[Any]:
     return handle
 
 
-def _dependant(handle: Handle[Any]) -> object:
-    """It has no owner, whose close would free the memory under a live array."""
-    on_ownerless.set(None)
-    dependant: Handle[Any] = Handle.__new__(Handle)
-    link(dependant, ViewNode(0, None, f"view of {handle.name}", _VIEW), None, (handle._node,))
-    return dependant
-
-
 def _refuse_second_owner(value: object, destroy: object) -> None:
     if is_foreign(destroy) and (other := find_handle(value)) is not None:
         raise TypeError(
@@ -308,9 +321,16 @@ def _refuse_second_owner(value: object, destroy: object) -> None:
 
 
 def _pin_for_callback(node: Node) -> Lease[Any] | None:
-    while (pin := gate.admit(node, CALLBACK)) is None and node.skip == TRANSFERRED:
-        node = node.owner.resource
-    return gate.admit(None, CALLBACK) if pin is None and node.skip == DETACHED else pin
+    """Pin the node, or else whatever has taken over from it."""
+    while (pin := gate.admit(node, CALLBACK)) is None:
+        heir = heir_of(node)
+        if heir is not None:
+            node = heir
+        elif node.skip == TRANSFERRED:
+            node = node.owner.resource
+        else:
+            return gate.admit(None, CALLBACK) if node.skip == DETACHED else None
+    return pin
 
 
 def _name(name: object) -> str:

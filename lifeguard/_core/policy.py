@@ -9,6 +9,7 @@ from .._gate import gate
 from .._gate.terms import CALL, PIN, Wake
 from .._platform.stdlib import main_thread_ident
 from .arguments import check_function
+from .callback import error_to_raise
 from .cancel import cancel_lease, disarm
 from .collector import as_collector
 from .context import current_request
@@ -21,7 +22,7 @@ from .process import process
 from .results import check_result
 from .sweep import wake_aside
 
-__all__ = ["PLAIN", "as_collector", "check_result", "disarm", "failed"]
+__all__ = ["PLAIN", "as_collector", "check_result", "disarm", "error_to_raise", "failed"]
 
 MAIN_THREAD = main_thread_ident()
 

@@ -7,7 +7,6 @@ the exporter holds a handle that needs the resource, and the destructor waits un
 import ctypes
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 from . import cffi_objects
@@ -17,37 +16,38 @@ from .pointers import CTYPES_POINTERS
 _BLOCKS = (ctypes.Array, ctypes.Structure, ctypes.Union)
 _ADDRESSES = 256 ** ctypes.sizeof(ctypes.c_void_p)
 
+_NOTHING = ctypes.c_ubyte()
 
-def view(
-    handle: Any,
-    make_dependant: Callable[[], object],
-    nbytes: SupportsIndex,
-    address: object,
-    readonly: bool,
-) -> memoryview:
+OWN_VALUE = object()  # not None, which is how ctypes gives a NULL result
+
+
+def view(handle: Any, nbytes: SupportsIndex, address: object, readonly: bool) -> memoryview:
     size = _integer(nbytes)
     if size is None:
         raise wrong_type("nbytes", "an integer", nbytes)
     if size < 0:
         raise ValueError(f"nbytes must be zero or more, not {size}")
     with handle._hold() as value:
-        source = value if address is None else address
-        start = _start(handle.name, source, size, is_value=address is None)
+        source = value if address is OWN_VALUE else address
+        start = _start(handle.name, source, size, is_value=address is OWN_VALUE)
         exporter: Any = (ctypes.c_ubyte * size).from_address(start)
         exporter.source = source  # it may be what owns the memory
-        exporter.dependant = make_dependant()
+        exporter.dependant = handle._dependant()
     memory = memoryview(exporter).cast("B")
     return memory.toreadonly() if readonly else memory
 
 
 def _start(name: str, source: object, size: int, *, is_value: bool) -> int:
     """The address that `source` stands for, if `size` bytes can be there."""
-    if (found := _locate(source)) is None:
+    found = None if is_value and source is None else _locate(source)
+    if found is None:
         if is_value:
             kind = type(source).__name__
             raise TypeError(f"the value of {name!r} is a {kind}, not a pointer; pass address=")
         raise wrong_type("address", "an integer, or a ctypes or cffi pointer", source)
     start, extent = found
+    if start == 0 and size == 0:  # many libraries allocate nothing for an empty buffer
+        return ctypes.addressof(_NOTHING)
     if start == 0:
         raise ValueError(f"cannot view {name!r} at a NULL pointer")
     if start < 0 or start + size > _ADDRESSES or size > sys.maxsize:
@@ -59,6 +59,8 @@ def _start(name: str, source: object, size: int, *, is_value: bool) -> int:
 
 def _locate(source: Any) -> tuple[int, int | None] | None:
     """An address, and the number of bytes there if the type tells. None if it is no pointer."""
+    if source is None:
+        return 0, None
     if isinstance(source, CTYPES_POINTERS):
         return ctypes.c_void_p.from_buffer_copy(source).value or 0, None
     if isinstance(source, _BLOCKS):

@@ -84,6 +84,11 @@ class Policy(Protocol):
     def check_result(self, result: object) -> None:
         """Raise if the result of a guarded call would run code after its leases have ended."""
 
+    def error_to_raise(
+        self, caught: list[BaseException], own: BaseException | None
+    ) -> BaseException:
+        """Callbacks failed during a guarded call, whose function may have raised `own` too."""
+
     def lapsed(self, node: Any) -> NoReturn:
         """A released or inherited lease was used."""
 

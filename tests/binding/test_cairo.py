@@ -10,11 +10,11 @@ pytestmark = needs_library("cairo")
 
 # An image of this size has a mapping of its own, which is gone as soon as it is freed.
 PRELUDE = """
-    import gc, sys, threading
+    import gc, io, sys, threading, weakref
     import numpy as np
     import lifeguard
     from examples import drawing
-    from examples.drawing import Context, Surface
+    from examples.drawing import Context, Image, Pdf
     SIZE, BLUE = 1024, 0xFF0000FF
     def blue():
         return np.full((SIZE, SIZE), BLUE, np.uint32)
@@ -30,7 +30,7 @@ def test_the_example(tmp_path):
 
 def test_pixels_outlast_their_surface():
     code = """
-    with Surface(SIZE, SIZE) as surface, Context(surface) as context:
+    with Image(SIZE, SIZE) as surface, Context(surface) as context:
         context.use_colour(0, 0, 1)
         context.fill(0, 0, SIZE, SIZE)
         row = surface.pixels()[-1]
@@ -53,30 +53,80 @@ def test_control_pixels_crash_without_a_view():
     assert run(PRELUDE + code, env=OWN_MAPPINGS).returncode < 0
 
 
-def test_a_context_needs_its_current_source_and_no_other():
-    code = """
-    with Surface(SIZE, SIZE) as target, Context(target) as context:
-        sources = [Surface(SIZE, SIZE, blue()) for _ in range(2)]  # both newer than the context
-        for source in sources:
+RESTORED_SOURCE = """
+    with Image(SIZE, SIZE) as target, Context(target) as context:
+        with Image(SIZE, SIZE, pixels := blue()) as source:
             context.use_surface(source)
-            source.close()
-            context.fill(0, 0, SIZE, SIZE)
-            print((target.pixels() == BLUE).all(), [each.handle.destroyed for each in sources])
-        context.use_colour(0, 0, 0)
-        print(source.handle.destroyed)
-    """
-    lines = run_clean(PRELUDE + code, env=OWN_MAPPINGS)
-    assert lines == ["True [False, False]", "True [True, False]", "True"]
-
-
-def test_control_a_closed_source_crashes_without_need():
-    code = """
-    with Surface(SIZE, SIZE) as target, Context(target) as context:
-        with Surface(SIZE, SIZE, blue()) as source:
-            drawing.set_source_surface(context, source, 0, 0)
+        pixels = weakref.ref(pixels)
+        context.save()
+        context.use_colour(1, 0, 0)
+        context.restore()
         context.fill(0, 0, SIZE, SIZE)
+        print((target.pixels() == BLUE).all(), pixels() is None)
+        context.use_colour(1, 0, 0)
+        print(pixels() is None)
+"""
+HELD_PDF = """
+    with Pdf(file := io.BytesIO(), 100, 100) as page:
+        context = Context(page)
+    context.fill(0, 0, 10, 10)
+    context.close()
+    print(file.getvalue()[:4], file.getvalue()[-6:])
+"""
+NO_NOTIFICATION = """
+    drawing.surface_set_user_data = lambda *_: 0
+    callback = lifeguard.Handle.callback
+    lifeguard.Handle.callback = lambda *args, destroy_notify=False, **options: (
+        destroy_notify or callback(*args, **options)
+    )
+"""
+
+
+def test_pixels_last_as_long_as_cairo_has_their_surface():
+    assert run_clean(PRELUDE + RESTORED_SOURCE, env=OWN_MAPPINGS) == ["True False", "True"]
+
+
+def test_control_a_restored_source_crashes_without_the_notification():
+    assert run(PRELUDE + NO_NOTIFICATION + RESTORED_SOURCE, env=OWN_MAPPINGS).returncode < 0
+
+
+def test_a_pdf_that_cairo_still_holds_is_written_whole():
+    assert run_clean(PRELUDE + HELD_PDF) == [r"b'%PDF' b'%%EOF\n'"]
+
+
+def test_control_without_the_notification_the_pdf_is_refused_aloud():
+    assert (
+        "C called back, but 'stream' is closed" in run(PRELUDE + NO_NOTIFICATION + HELD_PDF).stderr
+    )
+
+
+def test_the_exit_writes_a_pdf_before_it_closes_the_file(tmp_path):
+    code = """
+    older = Context(Image(1, 1))
+    file = open(sys.argv[1], "wb")
+    page = Pdf(file, 100, 100)
+    page.handle.need("file", closer := lifeguard.Handle(file, lambda file: file.close()))
+    context = Context(page)
+    context.fill(0, 0, 10, 10)
+    older.use_surface(page)
     """
-    assert run(PRELUDE + code, env=OWN_MAPPINGS).returncode < 0
+    assert run_clean(PRELUDE + code, tmp_path / "out.pdf") == []
+    assert (tmp_path / "out.pdf").read_bytes().endswith(b"%%EOF\n")
+
+
+def test_a_full_disk_or_ctrl_c_comes_out_of_the_call_that_was_writing():
+    code = """
+    class Failing:
+        def write(self, data):
+            raise error
+    for error in OSError("disk full"), KeyboardInterrupt():
+        with Image(8, 8) as image:
+            try:
+                drawing.surface_write_png(image, drawing.writer(image.handle, Failing()), None)
+            except BaseException as raised:
+                print(raised is error)
+    """
+    assert run_clean(PRELUDE + code) == ["True", "True"]
 
 
 def test_closing_everything_while_threads_draw():
@@ -86,7 +136,7 @@ def test_closing_everything_while_threads_draw():
     def draw():
         try:
             while True:
-                with Surface(256, 256, np.full((256, 256), BLUE, np.uint32)) as source:
+                with Image(256, 256, np.full((256, 256), BLUE, np.uint32)) as source:
                     sources.append(source)
                     context.use_surface(source)
                 context.fill(0, 0, 256, 256)
@@ -96,7 +146,7 @@ def test_closing_everything_while_threads_draw():
             pass
 
     for turn in range(30):
-        target, sources, drawn = Surface(256, 256), [], threading.Event()
+        target, sources, drawn = Image(256, 256), [], threading.Event()
         context = Context(target)
         threads = [threading.Thread(target=draw) for _ in range(3)]
         for thread in threads:

@@ -1,5 +1,6 @@
 import ctypes
 import gc
+import sysconfig
 import threading
 import weakref
 from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
@@ -7,7 +8,7 @@ from ctypes import CFUNCTYPE, c_char_p, c_double, c_int, c_void_p
 import cffi
 import pytest
 
-from lifeguard import BusyError, ClosedError, Handle, Lock
+from lifeguard import BusyError, ClosedError, DestroyError, Handle, Lock, Scope, guarded
 from lifeguard._core.callback import _RETIRED
 from lifeguard._gate.terms import MOST_OVERLAPS
 from tests.binding.emitter import LISTENER, Binding
@@ -79,7 +80,7 @@ def test_a_thread_of_the_library_does_not_wait_for_the_lock(binding):
         assert called.wait(LIMIT)
 
 
-def test_a_bound_method_does_not_keep_its_wrapper(binding):
+def test_a_bound_method_does_not_keep_its_wrapper(binding, caplog):
     class Wrapper:
         def __init__(self):
             self.handle = binding.emitter(self.on_event, warn=False)
@@ -93,6 +94,36 @@ def test_a_bound_method_does_not_keep_its_wrapper(binding):
     del wrapper
     assert watch() is None
     assert binding.library.refs == 1
+    [record] = caplog.records  # the destructor emits one more event
+    assert "has been collected" in str(record.exc_info[1])
+
+
+def test_a_method_of_an_object_that_nothing_else_has_keeps_that_object(binding):
+    class Sink:
+        def write(self, event):
+            events.append(event)
+            return 0
+
+    events = []
+    with binding.emitter(Sink().write) as emitter:
+        gc.collect()
+        binding.c.emitter_emit(emitter, 5)
+    assert events == [5, -1]
+
+
+def test_a_method_whose_object_is_gone_says_so(binding, handle, caplog):
+    class Sink:
+        def write(self, event):
+            return 0
+
+    sink = Sink()
+    binding.c.set_logger(handle.callback(binding.listener, sink.write, error=-1))
+    del sink
+    with pytest.raises(ClosedError, match="'handle' is a method of an object that has been coll"):
+        binding.c.log_event(1)
+    assert [binding.raw.log_event(1) for _ in range(3)] == [-1] * 3
+    [record] = caplog.records
+    assert "has been collected" in record.message
 
 
 def test_a_method_with_many_arguments(handle):
@@ -107,7 +138,7 @@ def test_a_method_with_many_arguments(handle):
     assert pointer(*range(12)) == 0
 
 
-def test_once_destroyed_it_returns_zero_and_lets_go_of_the_function(binding, handle):
+def test_once_destroyed_it_is_refused_and_lets_go_of_the_function(binding, handle):
     def function(event):
         return event
 
@@ -117,7 +148,9 @@ def test_once_destroyed_it_returns_zero_and_lets_go_of_the_function(binding, han
     assert binding.c.log_event(7) == 7
     handle.close()
     gc.collect()
-    assert (binding.c.log_event(7), watch()) == (0, None)
+    assert (binding.raw.log_event(7), watch()) == (0, None)
+    with pytest.raises(ClosedError, match="C called back, but 'handle' is closed"):
+        binding.c.log_event(7)
 
 
 def test_it_follows_the_resource_and_not_one_share(handle):
@@ -175,7 +208,8 @@ def test_a_destructor_can_join_the_threads_that_call_back(emitter_path, flavour,
     """Overlapping calls do not starve it, and it never runs on one of those threads."""
     result = run(WORKERS, emitter_path, flavour, closer)
     assert (result.returncode, result.stdout) == (0, "")
-    assert all("overlapping callbacks" in line for line in result.stderr.splitlines())
+    if closer != "dropped":  # which leaves the method with no object, and says so
+        assert all("overlapping callbacks" in line for line in result.stderr.splitlines())
 
 
 def test_a_ctrl_c_that_is_pending_as_c_calls_gives_zero(emitter_path):
@@ -190,7 +224,7 @@ def test_a_ctrl_c_that_is_pending_as_c_calls_gives_zero(emitter_path):
     """
     result = run(code, emitter_path)
     assert result.stdout == "[0, 0]\n"
-    assert "returned zero to C" in result.stderr and "KeyboardInterrupt" in result.stderr
+    assert "C got its error value" in result.stderr and "KeyboardInterrupt" in result.stderr
 
 
 def churn(count):
@@ -208,32 +242,181 @@ def test_retired_pointers_are_freed_in_the_end_unless_c_still_calls_them():
     assert called()(1) == 0
 
 
-@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), SystemExit(3)])
-def test_an_exception_is_logged_and_leaves_no_lease(binding, caplog, error):
+def failing(error):
     def function(event):
         if event > 0:
             raise error
         return 0
 
-    with binding.emitter(function) as emitter:
-        assert binding.c.emitter_emit(emitter, 1) == 0
-        assert emitter.leases == 0
-    assert emitter.destroyed
+    return function
+
+
+@pytest.mark.parametrize("error", [ValueError("mine"), KeyboardInterrupt(), SystemExit(3)])
+@pytest.mark.parametrize("lock", [None, Lock()], ids=["plain", "after a wait"])
+def test_an_exception_is_raised_by_the_guarded_call(binding, caplog, error, lock):
+    def emit():
+        with pytest.raises(type(error)) as raised:
+            binding.c.emitter_emit(emitter, 1)
+        return raised
+
+    with binding.emitter(failing(error), lock=lock) as emitter:
+        with emitter.lease():
+            call = in_thread(emit)
+            until(lambda: call.done() or (lock and lock._waiting))
+        raised = call.result(LIMIT)
+        assert raised.value is error and raised.traceback[-1].name == "function"
+        assert binding.c.emitter_emit(emitter, 0) == emitter.leases == 0
+    assert emitter.destroyed and not caplog.records
+
+
+def test_with_no_guarded_call_it_is_logged_and_c_gets_the_error_value(binding, handle, caplog):
+    error = ValueError("mine")
+    binding.c.set_logger(handle.callback(binding.listener, failing(error), error=-7))
+    assert binding.raw.log_event(1) == -7
+    assert binding.c.log_event(0) == 0
     [record] = caplog.records
     assert (record.name, record.exc_info[1]) == ("lifeguard", error)
-    assert "'emitter'" in record.message
+    assert "'handle'" in record.message
+
+
+def test_a_guarded_call_on_another_thread_is_not_given_the_error(handle, caplog):
+    pointer = handle.callback(LISTENER, failing(ValueError()), error=-1)
+    assert guarded(lambda _: in_thread(pointer, 1).result(LIMIT))(handle) == -1
+    assert len(caplog.records) == 1
+
+
+def test_each_greenlet_gets_the_error_of_its_own_callback():
+    pytest.importorskip("gevent")
+    code = """
+        import ctypes, gevent, lifeguard
+        def fail(number):
+            gevent.sleep(0)
+            raise ValueError(number)
+        def work(number):
+            try:
+                lifeguard.guarded(lambda: (gevent.sleep(0), pointer(number), gevent.sleep(0)))()
+            except ValueError as error:
+                print(number, error)
+        gevent.get_hub()
+        with lifeguard.Scope() as scope:
+            pointer = scope.callback(ctypes.CFUNCTYPE(None, ctypes.c_int), fail)
+            gevent.joinall([gevent.spawn(work, number) for number in range(3)])
+    """
+    assert run_clean(code) == ["0 0", "1 1", "2 2"]
+
+
+def test_the_innermost_guarded_call_raises_it(handle):
+    def outer(event):
+        with pytest.raises(KeyError):
+            guarded(inner)(event)
+        return 5
+
+    inner = handle.callback(LISTENER, failing(KeyError()))
+    assert guarded(handle.callback(LISTENER, outer))(1) == 5
+
+
+def test_the_first_error_is_raised_and_only_different_ones_are_logged(handle, caplog):
+    def errcheck():
+        assert [pointer(0), pointer(1), pointer(2), pointer(3)] == [9] * 4
+        raise RuntimeError("status 9")
+
+    def function(index):
+        raise errors[index]
+
+    errors = [OSError("full"), OSError("full"), KeyError(), OSError("full")]
+    pointer = handle.callback(LISTENER, function, error=9)
+    with pytest.raises(OSError, match="status 9") as raised:
+        guarded(errcheck)()
+    assert raised.value is errors[0]
+    assert [record.exc_info[1] for record in caplog.records] == [errors[2]]
+
+
+@pytest.mark.parametrize("where", ["callback", "function"])
+def test_ctrl_c_comes_before_an_earlier_error(handle, caplog, where):
+    interrupt = failing(KeyboardInterrupt())
+    steps = [handle.callback(LISTENER, failing(error := OSError()))]
+    steps.append(handle.callback(LISTENER, interrupt) if where == "callback" else interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        guarded(lambda: [step(1) for step in steps])()
+    assert [record.exc_info[1] for record in caplog.records] == [error]
+
+
+def test_an_error_during_the_destructor_reaches_the_closer(binding):
+    with pytest.raises(DestroyError, match="ZeroDivisionError"):
+        binding.emitter(lambda event: 1 // 0).close()
 
 
 @pytest.mark.parametrize("result", [None, "text", 1.5])
-def test_a_result_that_c_cannot_take_is_logged_and_gives_zero(binding, handle, caplog, result):
-    binding.c.set_logger(handle.callback(binding.listener, lambda _: result))
-    assert binding.c.log_event(77) == 0
-    assert [type(record.exc_info[1]) for record in caplog.records] == [TypeError]
+def test_a_result_that_c_cannot_take_is_an_error(binding, handle, result):
+    binding.c.set_logger(handle.callback(binding.listener, lambda _: result, error=3))
+    assert binding.raw.log_event(77) == 3
+    with pytest.raises(TypeError):
+        binding.c.log_event(77)
+
+
+@pytest.mark.parametrize(
+    ("ctype", "error"),
+    [
+        (LISTENER, "text"),
+        (CFUNCTYPE(None), 1),
+        (cffi.FFI().typeof("int (*)(int)"), 2**40),
+        (cffi.FFI().typeof("void (*)(int)"), 0),
+    ],
+)
+def test_an_error_value_that_c_cannot_take_is_refused(handle, ctype, error):
+    with pytest.raises(TypeError, match="error="):
+        handle.callback(ctype, abs, error=error)
+
+
+def test_cffi_passes_each_kind_of_argument(handle):
+    ffi, seen = cffi.FFI(), []
+    ffi.cdef("enum sign { MINUS = -1 };")
+    ctype = ffi.typeof("signed char (*)(float, uint64_t, char, short, _Bool, enum sign, int *)")
+    arguments = 1.5, 2**64 - 1, b"\xff", -2, True, -1, ffi.new("int *")
+    assert handle.callback(ctype, lambda *given: seen.append(given) or -3)(*arguments) == -3
+    assert seen == [arguments]
+
+
+@pytest.mark.parametrize("c_lets_go", ["in the destructor", "in a later call", "on its own thread"])
+def test_a_destroy_notification_ends_what_the_handle_keeps_needs_and_calls_back(flavour, c_lets_go):
+    def destroy(value):
+        gone.append(value)
+        if c_lets_go == "in the destructor":
+            notify(1)
+
+    gone, ctype = [], LISTENER if flavour == "ctypes" else cffi.FFI().typeof("int (*)(int)")
+    with Scope() as scope:
+        first, former, latest = [Handle(name, gone.append, owner=scope) for name in "abc"]
+        handle = Handle("ours", destroy, needs=[first], owner=scope)
+        earlier = handle.callback(ctype, abs)
+        notify = handle.callback(ctype, destroy_notify=True)
+        handle.need("source", former)
+        handle.need("source", latest)
+        handle.keep("buffer", buffer := threading.Event())
+        buffer = weakref.ref(buffer)
+    if c_lets_go != "in the destructor":
+        assert gone == ["ours", "b"] and buffer() is not None and earlier(-4) == 4
+        if c_lets_go == "in a later call":
+            guarded(notify)(1)
+        else:
+            notify(1)
+            until(lambda: len(gone) == 4 and buffer() is None)
+    assert sorted(gone) == ["a", "b", "c", "ours"] and buffer() is None
+    with pytest.raises(ClosedError):
+        guarded(earlier)(-4)
+
+
+def test_a_handle_has_one_destroy_notification_which_takes_no_function(handle):
+    with pytest.raises(TypeError, match="takes the place of a function"):
+        handle.callback(LISTENER, abs, destroy_notify=True)
+    notify = handle.callback(LISTENER, destroy_notify=True)
+    with pytest.raises(ValueError, match="already"):
+        handle.callback(LISTENER, destroy_notify=True)
+    guarded(notify)(1)
 
 
 def test_each_type_has_its_zero(handle, caplog):
     ffi = cffi.FFI()
-    ffi.cdef("struct point { int x, y; };")
     cases = [
         (CFUNCTYPE(None), 1, None, None),
         (CFUNCTYPE(c_double), 2, 2.0, 0.0),
@@ -247,13 +430,24 @@ def test_each_type_has_its_zero(handle, caplog):
         (ffi.typeof("char *(*)(void)"), ffi.cast("char *", 8), ffi.cast("char *", 8), ffi.NULL),
     ]
     pointers = [handle.callback(case[0], lambda case=case: case[1]) for case in cases]
-    point = handle.callback(ffi.typeof("struct point (*)(void)"), lambda: (1, 2))
     assert [pointer() for pointer in pointers] == [case[2] for case in cases]
+    handle.close()
+    assert not caplog.records
+    assert [pointer() for pointer in pointers] == [case[3] for case in cases]
+
+
+def test_cffi_returns_a_struct_or_refuses_to(handle):
+    ffi = cffi.FFI()
+    ffi.cdef("struct point { int x, y; };")
+    ctype = ffi.typeof("struct point (*)(void)")
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        with pytest.raises(TypeError, match="use a ctypes prototype"):
+            handle.callback(ctype, tuple)
+        return
+    point = handle.callback(ctype, lambda: (1, 2))
     assert point().y == 2
     handle.close()
-    assert [pointer() for pointer in pointers] == [case[3] for case in cases]
     assert point().y == 0
-    assert not caplog.records
 
 
 class Slotted:
@@ -261,6 +455,9 @@ class Slotted:
 
     def method(self, event):
         return event
+
+
+SLOTTED = Slotted()
 
 
 async def asynchronous(event):
@@ -275,7 +472,7 @@ async def asynchronous(event):
         (cffi.FFI().typeof("int *"), abs, "ctype must be"),
         (LISTENER, None, "function must be callable"),
         (LISTENER, asynchronous, "would never run"),
-        (LISTENER, Slotted().method, "__weakref__"),
+        (LISTENER, SLOTTED.method, "__weakref__"),
     ],
 )
 def test_misuse(handle, ctype, function, message):
@@ -337,7 +534,11 @@ GLOBAL_LOGGER = """
     ],
 )
 def test_a_thread_that_logs_through_close_and_exit(emitter_path, flavour, way, ending):
-    assert run_clean(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON) == ["0"]
+    result = run(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON)
+    assert (result.returncode, result.stdout) == (0, "0")
+    complaints = result.stderr.splitlines()
+    assert len(complaints) <= ((way, ending) == ("handle.callback", "close"))
+    assert all("a callback did not run" in line for line in complaints)
 
 
 def test_control_a_freed_pointer_crashes_that_thread(emitter_path):
@@ -351,7 +552,7 @@ class Callers:
     """Threads that each stay inside a callback until they are told to return."""
 
     def __init__(self, handle):
-        self.pointer, self.inside = handle.callback(CFUNCTYPE(c_int), self.stay), []
+        self.pointer, self.inside = handle.callback(CFUNCTYPE(c_int), self.stay, error=-1), []
 
     def stay(self):
         self.inside.append(leave := threading.Event())
@@ -362,7 +563,7 @@ class Callers:
         before, done = len(self.inside), in_thread(self.pointer)
         until(lambda: len(self.inside) > before or done.done())
         if len(self.inside) == before:
-            assert done.result() == 0
+            assert done.result() == -1
             return None
         return lambda: self.inside[before].set() or done.result(LIMIT)
 

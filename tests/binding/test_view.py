@@ -125,12 +125,13 @@ def test_it_does_not_wait_for_the_lock(memory, lock):
 @pytest.mark.parametrize(
     ("nbytes", "address", "error", "message"),
     [
-        (-1, None, ValueError, "zero or more, not -1"),
-        (1.0, None, TypeError, "nbytes must be an integer"),
-        (True, None, TypeError, "nbytes must be an integer"),
-        (2**64, None, ValueError, "cannot be in memory"),
+        (-1, 8, ValueError, "zero or more, not -1"),
+        (1.0, 8, TypeError, "nbytes must be an integer"),
+        (True, 8, TypeError, "nbytes must be an integer"),
+        (2**64, 8, ValueError, "cannot be in memory"),
         (1, -8, ValueError, "cannot be in memory"),
         (1, 0, ValueError, "NULL"),
+        (1, None, ValueError, "NULL"),
         (1, c_void_p(), ValueError, "NULL"),
         (1, ffi.NULL, ValueError, "NULL"),
         (1, b"bytes", TypeError, "address must be"),
@@ -143,6 +144,11 @@ def test_misuse_changes_nothing(block, nbytes, address, error, message):
     with pytest.raises(error, match=message):
         block.view(nbytes, address=address)
     assert (block.refs, block.leases) == (1, 0)
+
+
+@pytest.mark.parametrize("null", [None, 0, c_void_p(), ffi.NULL])
+def test_an_empty_buffer_at_null_is_an_empty_view(block, null):
+    assert block.view(0, address=null).tobytes() == b""
 
 
 def test_a_handle_that_is_closed_null_or_no_pointer(block):

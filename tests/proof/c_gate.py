@@ -39,7 +39,7 @@ _ENTRIES = {
 }
 # These touch nothing that changes once another thread can see it.
 _CONSTANT = {
-    gate: "audit claim_interpreter current_holder set_policy",
+    gate: "audit catching caught_here claim_interpreter current_holder set_policy",
     gate.Node: "keeps_alive label lock reuse serial trace tracked",
     gate.Lease: "_lock _node _role",
     gate.BaseHandle: "_node",

@@ -418,6 +418,21 @@ def callback(handle, thing):
 
 
 @exercise
+def callback_error_in_a_guarded_call(handle, thing):
+    def call(_value, finish):
+        gate.caught_here().append(ZeroDivisionError(thing))
+        return finish()
+
+    for finish in thing, thing.fail:
+        with suppress(ZeroDivisionError):
+            lifeguard.guarded(call)(handle, finish)
+        with suppress(ZeroDivisionError):
+            gate.catching(call, thing, finish=finish)
+    lifeguard.guarded(gate.caught_here)()
+    gate.caught_here()
+
+
+@exercise
 def last_callback_out(handle, thing):
     source = Handle(thing, thing)
     pin = gate.admit(source._node, CALLBACK)

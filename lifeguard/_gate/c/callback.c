@@ -1,14 +1,137 @@
-/* What a function pointer calls. No exception leaves it, not even a Ctrl-C that is pending. */
+/* What a function pointer calls. No exception leaves it, not even a Ctrl-C that is pending. The
+ * guarded call that is running raises it instead. */
 
 #include "gate.h"
 
 #define MOST_ON_STACK 8
 
+/* Guarded calls ----------------------------------------------------------------------------- */
+
+/* Not on the C stack, which a switch of greenlets overwrites. Only its own thread touches it. */
+typedef struct {
+    Link link;
+    PyObject *holder; /* borrowed */
+    PyObject *caught; /* a list, made when it is first asked for */
+} Running;
+
+static THREAD_LOCAL Link running; /* oldest first */
+
+/* One record is kept for the next call, where the GIL protects it. */
+static Running *spare;
+
+static Running *
+new_running(void)
+{
+    Running *call = spare;
+    if (call == NULL) {
+        return PyMem_Malloc(sizeof(Running));
+    }
+    spare = NULL;
+    return call;
+}
+
+static void
+free_running(Running *call)
+{
+#ifndef Py_GIL_DISABLED
+    if (spare == NULL) {
+        spare = call;
+        return;
+    }
+#endif
+    PyMem_Free(call);
+}
+
+/* Takes the error that is set. */
+static PyObject *
+take_exception(void)
+{
+    Error error = set_aside();
+    PyErr_NormalizeException(&error.type, &error.value, &error.traceback);
+    if (error.traceback != NULL) {
+        PyException_SetTraceback(error.value, error.traceback);
+    }
+    Py_XDECREF(error.type);
+    Py_XDECREF(error.traceback);
+    return error.value;
+}
+
+PyObject *
+call_catching(PyObject *holder, PyObject *function, PyObject *const *args, size_t count,
+              PyObject *keywords)
+{
+    Link *ring = &running;
+    Running *call = new_running();
+    if (call == NULL) {
+        return PyErr_NoMemory();
+    }
+    if (ring->next == NULL) {
+        ring_clear(ring);
+    }
+    call->holder = holder;
+    call->caught = NULL;
+    ring_append(ring, &call->link);
+    PyObject *result = PyObject_Vectorcall(function, args, count, keywords);
+    PyObject *caught = call->caught;
+    ring_remove(&call->link);
+    free_running(call);
+
+    if (caught != NULL && PyList_GET_SIZE(caught) > 0) {
+        PyObject *own = result ? Py_NewRef(Py_None) : take_exception();
+        Py_CLEAR(result);
+        PyObject *error = POLICY("error_to_raise", "OO", caught, own);
+        Py_DECREF(own);
+        if (error != NULL) {
+            PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+        }
+    }
+    Py_XDECREF(caught);
+    return result;
+}
+
+static PyObject *
+catching(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    if (check_arguments("O", args, count > 0) < 0) {
+        return NULL;
+    }
+    PyObject *holder = current_holder();
+    PyObject *result = holder ? call_catching(holder, args[0], args + 1, count - 1, keywords) : NULL;
+    Py_XDECREF(holder);
+    return result;
+}
+
+static PyObject *
+caught_here(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    PyObject *holder = current_holder(), *fresh = holder ? PyList_New(0) : NULL;
+    PyObject *found = fresh ? Py_None : NULL;
+    for (Link *at = running.previous; found == Py_None && at && at != &running; at = at->previous) {
+        Running *call = ITEM(Running, link, at);
+        if (shares_stack(call->holder, holder)) {
+            call->caught = call->caught ? call->caught : Py_NewRef(fresh);
+            found = call->caught;
+        }
+    }
+    Py_XINCREF(found);
+    Py_XDECREF(fresh);
+    Py_XDECREF(holder);
+    return found;
+}
+
+PyMethodDef callback_functions[] = {
+    {"catching", METHOD(catching), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"caught_here", METHOD(caught_here), METH_NOARGS, NULL},
+    {0},
+};
+
+/* Callback ---------------------------------------------------------------------------------- */
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
     PyObject *function; /* under the node's mutex; the rest are fixed */
-    PyObject *instance, *pin, *report, *zero, *usual, *check;
+    PyObject *instance, *pin, *report, *fallback, *usual, *check;
     Node *node;
 } Callback;
 
@@ -36,15 +159,15 @@ pin(Callback *self, Lease **lease, PyObject **function)
     return status_of(other);
 }
 
-/* Returns NULL with no error set if the instance is gone. */
+/* Returns NULL with no error set if the instance is gone, which is reported as None. */
 static PyObject *
-call_method(PyObject *function, PyObject *weak, PyObject *const *args, Py_ssize_t count)
+call_method(Callback *self, PyObject *function, PyObject *const *args, Py_ssize_t count)
 {
     PyObject *on_stack[MOST_ON_STACK], *instance, *result = NULL;
 #if PY_VERSION_HEX < 0x030D0000
-    instance = Py_XNewRef(OR_NULL(PyWeakref_GET_OBJECT(weak)));
+    instance = Py_XNewRef(OR_NULL(PyWeakref_GET_OBJECT(self->instance)));
 #else
-    PyWeakref_GetRef(weak, &instance);
+    PyWeakref_GetRef(self->instance, &instance);
 #endif
     if (instance != NULL && count < MOST_ON_STACK) {
         on_stack[0] = instance;
@@ -58,6 +181,9 @@ call_method(PyObject *function, PyObject *weak, PyObject *const *args, Py_ssize_
         result = method ? PyObject_Vectorcall(method, args, count, NULL) : NULL;
         Py_XDECREF(method);
     }
+    else {
+        status_of(PyObject_CallOneArg(self->report, Py_None));
+    }
     Py_XDECREF(instance);
     return result;
 }
@@ -70,7 +196,7 @@ run(Callback *self, PyObject *function, PyObject *const *args, Py_ssize_t count)
     }
     PyObject *result = self->instance == Py_None
                            ? PyObject_Vectorcall(function, args, count, NULL)
-                           : call_method(function, self->instance, args, count);
+                           : call_method(self, function, args, count);
     Py_LeaveRecursiveCall();
     if (result != NULL && (PyObject *)Py_TYPE(result) != self->usual &&
         (self->check == Py_None || status_of(PyObject_CallOneArg(self->check, result)) < 0)) {
@@ -82,17 +208,11 @@ run(Callback *self, PyObject *function, PyObject *const *args, Py_ssize_t count)
 static void
 report(Callback *self)
 {
-    Error error = set_aside();
-    PyErr_NormalizeException(&error.type, &error.value, &error.traceback);
-    if (error.traceback != NULL) {
-        PyException_SetTraceback(error.value, error.traceback);
-    }
-    if (status_of(PyObject_CallOneArg(self->report, error.value)) < 0) {
+    PyObject *error = take_exception();
+    if (status_of(PyObject_CallOneArg(self->report, error)) < 0) {
         PyErr_WriteUnraisable(self->report);
     }
-    Py_XDECREF(error.type);
-    Py_XDECREF(error.value);
-    Py_XDECREF(error.traceback);
+    Py_XDECREF(error);
 }
 
 static PyObject *
@@ -113,7 +233,7 @@ callback_call(Callback *self, PyObject *const *args, size_t flagged_count,
         report(self);
     }
     Py_XDECREF(lease);
-    result = result ? result : Py_NewRef(self->zero);
+    result = result ? result : Py_NewRef(self->fallback);
     Py_DECREF(self);
     return result;
 }
@@ -131,7 +251,7 @@ callback_retire(Callback *self, PyObject *Py_UNUSED(ignored))
 
 #define FIELDS(self)                                                                              \
     {(PyObject *)(self)->node, (self)->pin,  (self)->function, (self)->instance,                  \
-     (self)->report,           (self)->zero, (self)->usual,    (self)->check}
+     (self)->report,           (self)->fallback, (self)->usual, (self)->check}
 
 static PyObject *
 callback_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
@@ -151,7 +271,7 @@ callback_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
         self->function = Py_NewRef(given[2]);
         self->instance = Py_NewRef(given[3]);
         self->report = Py_NewRef(given[4]);
-        self->zero = Py_NewRef(given[5]);
+        self->fallback = Py_NewRef(given[5]);
         self->usual = Py_NewRef(given[6]);
         self->check = Py_NewRef(given[7]);
     }

@@ -16,6 +16,12 @@
 #define PyObject_GetOptionalAttr _PyObject_LookupAttr
 #endif
 
+#ifdef _MSC_VER
+#define THREAD_LOCAL __declspec(thread)
+#else
+#define THREAD_LOCAL _Thread_local
+#endif
+
 #ifdef __GNUC__
 #pragma GCC visibility push(hidden)
 #endif
@@ -311,6 +317,12 @@ Lease *new_lease(Node *node, int role, Lock *lock, PyObject *handle, PyObject *h
 int release(Lease *lease, int dropped);
 int leave_block(Lease *lease);
 Node *node_of(Handle *handle);
+
+/* callback.c -------------------------------------------------------------------------------- */
+
+PyObject *call_catching(PyObject *holder, PyObject *function, PyObject *const *args, size_t count,
+                        PyObject *keywords);
+extern PyMethodDef callback_functions[];
 
 /* ctrl_c.c ---------------------------------------------------------------------------------- */
 

@@ -60,12 +60,12 @@ lock_to_take(Node *node, Lease **earlier, Py_ssize_t count)
 /* Lease a handle. Stores its value, which stays while the lease does; or NULL, if the case is not
  * the plain one. */
 static Lease *
-lease_plainly(PyObject *handle, Lease **earlier, Py_ssize_t count, PyObject **value)
+lease_plainly(PyObject *handle, PyObject *holder, Lease **earlier, Py_ssize_t count,
+              PyObject **value)
 {
     Node *node = node_of((Handle *)handle);
-    PyObject *holder = node ? current_holder() : NULL;
     Lock *lock = node ? lock_to_take(node, earlier, count) : NULL;
-    Lease *lease = holder ? new_lease(node, ROLE_CALL, lock, handle, holder) : NULL;
+    Lease *lease = node ? new_lease(node, ROLE_CALL, lock, handle, Py_NewRef(holder)) : NULL;
     if (lease != NULL) {
         lease->is_bound = 1;
         Transition transition = begin_for(lease);
@@ -110,14 +110,16 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
     Py_ssize_t total = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     PyObject *values[MOST_ARGUMENTS + 1], *result = NULL;
     Lease *leases[MOST_ARGUMENTS + 1];
-    int is_plain = total <= MOST_ARGUMENTS, failed = 0;
+    PyObject *holder = current_holder();
+    int is_plain = total <= MOST_ARGUMENTS, failed = holder == NULL;
 
     for (Py_ssize_t i = 0; is_plain && !failed && i <= total; i++) {
         PyObject *handle;
         values[i] = i ? args[i - 1] : self->first;
         failed = find_handle(values[i], &handle) < 0;
         if (handle != NULL) {
-            failed = (leases[taken] = lease_plainly(handle, leases, taken, &values[i])) == NULL;
+            leases[taken] = lease_plainly(handle, holder, leases, taken, &values[i]);
+            failed = leases[taken] == NULL;
             taken += !failed;
             is_plain = failed || (values[i] && !(i > self->declared && is_wide_int(values[i])));
             Py_DECREF(handle);
@@ -125,7 +127,7 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
     }
     if (is_plain && !failed && !(failed = Py_EnterRecursiveCall(" in a guarded function"))) {
         size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
-        result = PyObject_Vectorcall(self->function, values + 1, offered, keywords);
+        result = call_catching(holder, self->function, values + 1, offered, keywords);
         Py_LeaveRecursiveCall();
         if (result != NULL && taken > 0 && may_be_lazy(result) &&
             status_of(POLICY("check_result", "(O)", result)) < 0) {
@@ -139,6 +141,7 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
         }
         Py_DECREF(leases[taken]);
     }
+    Py_XDECREF(holder);
     return is_plain || failed ? result : call_slowly(self, args, count, keywords);
 }
 

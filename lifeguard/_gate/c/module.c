@@ -101,7 +101,8 @@ PyInit__c(void)
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&NodeType, &LockType, &LeaseType, &HandleType, &GuardType,
                              &CallbackType};
-    PyMethodDef *tables[] = {graph_functions, lease_functions, object_functions};
+    PyMethodDef *tables[] = {graph_functions, lease_functions, object_functions,
+                             callback_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
         if (PyModule_AddType(module, types[i]) < 0) {
             Py_CLEAR(module);

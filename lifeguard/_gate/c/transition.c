@@ -69,11 +69,7 @@ static unsigned long long
 thread_number(void)
 {
     static unsigned long long numbers;
-#ifdef _MSC_VER
-    static __declspec(thread) unsigned long long mine;
-#else
-    static _Thread_local unsigned long long mine;
-#endif
+    static THREAD_LOCAL unsigned long long mine;
     if (mine == 0) {
         Transition transition = begin(NULL);
         mine = ++numbers;

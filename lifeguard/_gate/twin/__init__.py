@@ -4,7 +4,7 @@ Read `records.py`, then the transitions in `graph.py` and `leases.py`. `transiti
 each one whole, and `objects.py` has the objects that users hold.
 """
 
-from .callback import Callback
+from .callback import Callback, catching, caught_here
 from .graph import abandon, destroy, detach, link, mark, nodes, obstacle, relink, replace, sweep
 from .leases import acting, cancel, notify, unwatch, watch
 from .objects import BaseHandle, BaseLock, Guard, Lease, admit, audit, bypass_lock
@@ -24,6 +24,8 @@ __all__ = [
     "audit",
     "bypass_lock",
     "cancel",
+    "catching",
+    "caught_here",
     "current_holder",
     "destroy",
     "detach",

@@ -21,14 +21,14 @@ class Reader(lifeguard.Closeable):
     """Yields each file's name and contents. Any number of threads may share it."""
 
     def __init__(self, file):
-        self._file, self._error, self._ended = file, None, False
+        self._file, self._ended = file, False
         self.handle = lifeguard.Handle(
             c.archive_read_new(), c.archive_read_free, name="reader", lock=lifeguard.Lock()
         )
         self._buffer, self._chunk = (ctypes.create_string_buffer(10240) for _ in range(2))
         self.handle.keep("buffer", self._buffer)
         try:
-            read = self.handle.callback(READ, self._read)
+            read = self.handle.callback(READ, self._read, error=FATAL)  # zero would end the file
             with self.handle.lease() as archive:
                 c.archive_read_support_format_tar(archive)
                 self._check(archive, c.archive_read_open(archive, None, None, read, None))
@@ -37,17 +37,12 @@ class Reader(lifeguard.Closeable):
             raise
 
     def _read(self, _archive, _data, out):
-        try:
-            out[0] = ctypes.addressof(self._buffer)
-            return self._file.readinto(self._buffer)
-        except Exception as error:  # zero would mean the end of the file
-            self._error = error
-            return FATAL
+        out[0] = ctypes.addressof(self._buffer)
+        return self._file.readinto(self._buffer)
 
     def _check(self, archive, code):
         if code < 0:
-            error, self._error = self._error, None
-            raise error or ArchiveError(c.archive_error_string(archive))
+            raise ArchiveError(c.archive_error_string(archive))
         return code
 
     def __iter__(self):
@@ -76,7 +71,7 @@ class Writer(lifeguard.Closeable):
             c.archive_write_new(), _finish, name="writer", lock=lifeguard.Lock()
         )
         c.archive_write_set_format_ustar(self)
-        c.archive_write_open(self, None, None, self.handle.callback(WRITE, write), None)
+        c.archive_write_open(self, None, None, self.handle.callback(WRITE, write, error=-1), None)
 
     def add(self, name, data):
         with (
@@ -93,7 +88,8 @@ class Writer(lifeguard.Closeable):
 
 
 def _finish(archive):
-    failed = c.archive_write_close(archive) < 0
-    c.archive_write_free(archive)
-    if failed:
-        raise ArchiveError("cannot write the end of the archive")
+    try:
+        if c.archive_write_close(archive) < 0:
+            raise ArchiveError("cannot write the end of the archive")
+    finally:
+        c.archive_write_free(archive)
