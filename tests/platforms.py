@@ -79,7 +79,7 @@ if sys.version_info[:2] == (3, 14):
         "core/test_interrupts.py::test_ctrl_c_leaves_no_lock_held*"
     ]
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
-    _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["binding/test_databases.py::*lmdb*"]
+    _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["binding/*lmdb*"]
     _SKIPPED["with no GIL, what another thread drops is freed a moment later"] = [
         "serving/cache/test_loading.py::test_a_plain_result_is_let_go_of_before_the_next_load"
     ]

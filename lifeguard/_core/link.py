@@ -13,7 +13,7 @@ from .close import close_logging_errors, run_close
 from .holders import has_a_place, stands_still
 from .log import log
 from .node import Node, above, is_cut_off, release_all, silent_end
-from .options import StatusFunctions
+from .options import DropAware, StatusFunctions
 from .process import forever, process
 
 T = TypeVar("T")
@@ -132,6 +132,8 @@ def close_dropped(node: Node) -> str | None:
     leaked = options.warn and resource.destroy is not None and not resource.skip
     if node.trace is not None and node.trace.on_drop(node, leaked):
         leaked = False
+    if isinstance(node.destroy, DropAware):
+        node.destroy.dropped()
     run_close([node], GRACEFUL if options.is_whole else ALONE, False, False, inf)
     if node.is_scope:
         for child in node.children():

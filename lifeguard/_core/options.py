@@ -40,6 +40,15 @@ class _OffLoop(Dispatcher):
 OFF_LOOP = _OffLoop()
 
 
+class DropAware:
+    """A destructor that does less if its handle was dropped, and not closed."""
+
+    __slots__ = ()
+
+    def dropped(self) -> None:
+        raise NotImplementedError
+
+
 class StatusFunctions:
     """What the core needs of a StatusKind."""
 

@@ -30,11 +30,17 @@ def view(handle: Any, nbytes: SupportsIndex, address: object, readonly: bool) ->
     with handle._hold() as value:
         source = value if address is OWN_VALUE else address
         start = _start(handle.name, source, size, is_value=address is OWN_VALUE)
-        exporter: Any = (ctypes.c_ubyte * size).from_address(start)
-        exporter.source = source  # it may be what owns the memory
-        exporter.dependant = handle._dependant()
+        exporter = exporter_at(handle, start, size, source)
     memory = memoryview(exporter).cast("B")
     return memory.toreadonly() if readonly else memory
+
+
+def exporter_at(handle: Any, start: int, size: int, source: object) -> Any:
+    """A ctypes array that the handle's destructor waits for. Call this under a lease."""
+    exporter: Any = (ctypes.c_ubyte * size).from_address(start)
+    exporter.source = source  # it may be what owns the memory
+    exporter.dependant = handle._dependant()
+    return exporter
 
 
 def _start(name: str, source: object, size: int, *, is_value: bool) -> int:

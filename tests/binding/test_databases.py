@@ -40,10 +40,7 @@ SQLITE = """
             # With no GIL, two threads that make cursors at once corrupt the package's list of them.
             lock = None if has_gil() else lifeguard.Lock()
             return lifeguard.proxy(db, children=[sqlite3.Cursor], lock=lock)
-        # A connection has one error code. Without the lock, one thread's success can replace
-        # another's "interrupted", and the package then ends that thread's rows in silence.
-        lock = lifeguard.Lock()
-        return lifeguard.proxy(db, cancel="interrupt", children=[sqlite3.Cursor], lock=lock)
+        return lifeguard.proxy(db, cancel="interrupt", children=[sqlite3.Cursor])
 
     def read(db):
         assert [i for (i,) in db.execute(COUNT, [50])] == list(range(1, 51))
@@ -68,18 +65,14 @@ LMDB = """
             assert [value for _, value in transaction.cursor()] == [VALUE] * 20
 """
 
-# With `buffers=True` a value points into the database's mapping, so the reader holds a lease.
+# With `buffers=True` a value points into the database's mapping.
 ZERO_COPY = """
-    import contextlib
     db = connect()
     transaction = db.begin(buffers=True)
-    with transaction.handle.lease() if sys.argv[1] == "proxy" else contextlib.nullcontext():
-        value = transaction.get(b"7")
-        closer = threading.Thread(target=db.close)
-        closer.start()
-        closer.join(0.1 if sys.argv[1] == "proxy" else None)
-        print(bytes(value) == VALUE)
-    closer.join()
+    value = transaction.get(b"7")
+    db.close()
+    print(bytes(value) == VALUE)
+    del value
 """
 
 

@@ -1,14 +1,19 @@
 import asyncio
+import collections
 import copy
+import ctypes
 import functools
 import gc
 import io
+import mmap
 import pickle
 import sqlite3
 import threading
 import warnings
 import weakref
 from contextlib import closing
+from fractions import Fraction
+from operator import itemgetter, methodcaller
 
 import pytest
 
@@ -133,14 +138,13 @@ def test_the_cancel_method_does_not_wait_for_the_lock(log):
         assert call.result(LIMIT)
 
 
-def test_children_are_closed_first_or_when_dropped(device, log):
+def test_children_are_closed_first(device, log):
     first = device.part("first")
     inner = first.part("inner")
     second = device.part("second")
-    device.part("dropped")
-    assert log == ["dropped"] and isinstance(inner, Part)
+    assert isinstance(inner, Part)
     device.close()
-    assert log == ["dropped", "second", "inner", "first", "device"]
+    assert log == ["second", "inner", "first", "device"]
     assert second.closed
 
 
@@ -158,12 +162,15 @@ def test_an_object_has_one_proxy(device, log):
     part = device.part("part")
     assert device.run(lambda each: each, part) is part
     assert part.run(lambda each: each, each=device) is device
-    assert device.lid.name == device.lid.name == "lid" and log == []
+    assert device.lid.name == "lid" and log == []
+    lid = device.lid
+    assert device.lid is lid
     device.close()
     assert log == ["lid", "part", "device"]
 
 
-def test_two_threads_that_get_one_object_at_once(device, log):
+def test_two_threads_that_get_one_object_at_once(log):
+    root, got = proxy(Part("root", log), children=[Part]), []
     for _ in range(50):
         raw, barrier = Part("shared", log), threading.Barrier(2)
 
@@ -171,10 +178,142 @@ def test_two_threads_that_get_one_object_at_once(device, log):
             barrier.wait(LIMIT)
             return raw
 
-        first, second = [in_thread(device.run, get) for _ in range(2)]
-        assert first.result(LIMIT) is second.result(LIMIT)
-    device.close()
+        got += [call.result(LIMIT) for call in [in_thread(root.run, get) for _ in range(2)]]
+        assert got[-1] is got[-2]
+    root.close()
     assert log.count("shared") == 50
+
+
+def test_a_child_that_its_parent_closes_too_is_closed_once(log):
+    class Book(Part):
+        def close(self):
+            self.page.close()
+            super().close()
+
+    raw = Book("book", log)
+    raw.page = Part("page", log)
+    book = proxy(raw, children=[Part])
+    page = book.page
+    book.close()
+    assert log == ["page", "book"] and page.closed and "close" not in vars(raw.page)
+
+
+Pair = collections.namedtuple("Pair", "number part")
+
+
+@pytest.mark.parametrize(
+    ("wrap", "pick"),
+    [
+        (lambda part: [1, part], itemgetter(1)),
+        (lambda part: Pair(1, part), lambda pair: pair.part),
+        (lambda part: {"a": [(part,)]}, lambda result: result["a"][0][0]),
+        (lambda part: collections.defaultdict(list, {part: 1}), min),
+        (lambda part: {part}, min),
+        (lambda part: collections.deque([part]), min),
+        (lambda part: {1: part}.values(), min),
+    ],
+)
+def test_children_inside_containers_are_guarded(device, log, wrap, pick):
+    raw = wrap(Part("inside", log))
+    result = device.run(lambda: raw)
+    part = pick(result)
+    assert isinstance(result, type(raw)) and type(pick(raw)) is Part
+    device.close()
+    assert log == ["inside", "device"] and part.closed
+
+
+def test_a_container_with_no_child_is_the_objects_own(device):
+    rows = [(1, "a"), {"b": [object()]}]
+    rows.append(rows)
+    assert device.run(lambda: rows) is rows
+
+
+def test_an_attributes_list_of_children_can_still_be_changed(device, log):
+    device.parts = parts = [Part("first", log)]
+    device.parts.append("added")
+    assert parts[1] == "added" and not device.parts[0].closed
+
+
+def test_methods_in_attributes_keep_their_meaning(log):
+    raw = Part("root", log)
+    raw.hook, raw.shut = raw.part, raw.close
+    raw.make = functools.partial(raw.part, "made")
+    root = proxy(raw, children=[Part])
+    saved, make, made = root.hook, root.make, root.make()
+    root.hook = len
+    kept = saved("kept")
+    root.hook = saved
+    assert raw.hook == raw.part and root.hook == saved
+    root.shut()
+    root.close()
+    assert log == ["kept", "made", "root"] and kept.closed and made.closed
+    with pytest.raises(ClosedError):
+        make()
+
+
+def test_an_alias_of_close_frees_once(log):
+    class Aliased(Part):
+        shutdown = Part.close
+
+    root = proxy(Aliased("root", log))
+    root.shutdown()
+    root.close()
+    assert log == ["root"]
+
+
+def test_it_compares_and_hashes_as_its_object_does():
+    one, same = proxy(Fraction(1, 2), close=None), proxy(Fraction(2, 4), close=None)
+    members = {one}
+    assert one == same == Fraction(1, 2) and one != 1 and same in members
+    one.close()
+    assert one in members and one != same
+    same.close()
+
+
+BUFFERS = {
+    "memoryview": lambda raw: memoryview(raw).cast("B").cast("i"),
+    "read-only": lambda raw: memoryview(raw).toreadonly(),
+    "ctypes": lambda raw: raw,
+    "numpy": lambda raw: pytest.importorskip("numpy").ctypeslib.as_array(raw)[::-1][::-1],
+}
+
+
+@pytest.mark.parametrize("make", BUFFERS.values(), ids=BUFFERS)
+def test_the_destructor_waits_for_a_buffer(device, log, make):
+    memory = (ctypes.c_int * 2)(7, 8)
+    raw = make((ctypes.c_int * 2).from_address(ctypes.addressof(memory)))
+    buffer = device.run(lambda: raw)
+    assert type(buffer) is type(raw) and memoryview(buffer).readonly == memoryview(raw).readonly
+    device.close()
+    memory[1] = 9
+    assert list(buffer) == [7, 9] and log == []
+    del buffer
+    assert log == ["device"]
+
+
+def test_a_buffer_with_memory_of_its_own_delays_nothing(device, log):
+    own = [memoryview(b"a"), (ctypes.c_int * 1)(), pytest.importorskip("numpy").ones(4)[1:]]
+    assert device.run(lambda: own) is own
+    device.close()
+    assert log == ["device"]
+
+
+def test_a_buffer_that_cannot_be_guarded_is_refused(device):
+    gaps = memoryview(mmap.mmap(-1, 4))[::2]
+    with pytest.raises(TypeError, match="cannot guard"):
+        device.run(lambda: gaps)
+
+
+def test_numpy_shares_the_memory_of_a_proxy():
+    np = pytest.importorskip("numpy")
+    memory = proxy(mmap.mmap(-1, 4))
+    array = np.asarray(memory)
+    array[0] = 7
+    assert array.dtype == np.uint8 and bytes(memory) == b"\7\0\0\0"
+    memory.close()
+    assert array.sum() == 7 and not memory.handle.destroyed
+    del array
+    assert memory.handle.destroyed
 
 
 def test_a_proxy_as_an_argument_is_leased_and_unwrapped(device):
@@ -250,7 +389,7 @@ def test_a_limit_of_one_admits_children_iterators_and_arguments(log):
         assert list(root.run(iter, [1, 2])) == [1, 2]
         assert root.run(lambda each: each.name, child) == "child"
         root.part("dropped")
-    assert log == ["dropped", "child", "root"]
+    assert log == ["child", "root"]
 
 
 def test_call_can_time_out_a_query():
@@ -259,6 +398,69 @@ def test_call_can_time_out_a_query():
         lifeguard.call(
             db, lambda raw: raw.execute(endless), timeout=0.01, cancel=sqlite3.Connection.interrupt
         )
+
+
+@pytest.mark.parametrize("through", ["connection", "cursor"])
+def test_a_deadline_stops_a_query_and_refuses_all_but_clean_up(through):
+    endless = "WITH n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+    db = proxy(sqlite3.connect(":memory:"), cancel="interrupt", children=[sqlite3.Cursor])
+    db.execute("CREATE TABLE t (x)")
+    source = db if through == "connection" else db.cursor()
+    with lifeguard.deadline(None) as request:
+        with pytest.raises(lifeguard.CallCancelledError), db:
+            source.execute("INSERT INTO t VALUES (1)")
+            db.set_progress_handler(lambda: in_thread(request.cancel) and None, 100_000)
+            source.execute(endless)
+        with pytest.raises(lifeguard.CallCancelledError):
+            source.execute("CREATE TABLE late (x)")
+        assert not db.in_transaction
+        db.rollback()
+    assert db.execute("SELECT count(*) FROM t, sqlite_master").fetchall() == [(0,)]
+    with lifeguard.deadline(0):
+        db.close()
+
+
+def test_a_deadline_stops_an_async_method(device):
+    async def work(stopped):
+        request.cancel()
+        raise OSError(f"stopped: {stopped.is_set()}")
+
+    async def main():
+        with request, pytest.raises(lifeguard.CallCancelledError) as raised:
+            await device.run(work, device.stopped)
+        assert str(raised.value.__context__) == "stopped: True"
+
+    request = lifeguard.deadline(None)
+    asyncio.run(main())
+
+
+def test_a_deadline_leaves_a_proxy_with_no_cancel_alone(log):
+    with lifeguard.deadline(0), proxy(Part("root", log)) as root:
+        assert root.run(int) == 0
+
+
+def test_cancel_makes_calls_take_turns_on_the_owners_lock_or_a_new_one(device, log):
+    with Handle(1, None, lock=Lock()) as owner:
+        owned = proxy(Device(log), cancel="stop", owner=owner)
+        for held, waiting in (device.handle, device.part("part")), (owner, owned):
+            with held.lease():
+                call = in_thread(waiting.run, int)
+                until(lambda held=held: held._node.lock._waiting)
+                assert not call.done()
+            call.result(LIMIT)
+
+
+def test_after_fork_reuse_reaches_children():
+    code = """
+        import os, lifeguard
+        rows = lifeguard.proxy([1, 2], close="clear", after_fork="reuse")
+        steps = iter(rows)
+        if os.fork() == 0:
+            print(rows[1], next(steps), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_clean(code) == ["2 1"]
 
 
 def test_a_forked_child_neither_uses_nor_closes_it():
@@ -299,9 +501,8 @@ def test_a_child_that_comes_too_late_is_freed_before_its_parent_is_closed(log):
             log.append("freed")
 
     parent = proxy(Part("parent", log), children=[Freed])
-    with pytest.raises(ClosedError):
-        parent.run(lambda: parent.close() or Freed())
-    assert log == ["freed", "parent"]
+    late = parent.run(lambda: parent.close() or Freed())  # the call has run, so it does not raise
+    assert log == ["freed", "parent"] and late.closed
 
 
 def test_with_closes_after_the_calls_and_passes_the_exception_on(log):
@@ -317,7 +518,117 @@ def test_with_closes_after_the_calls_and_passes_the_exception_on(log):
         in_thread(file.run, until, lambda: file.closed)
         until(lambda: file.handle.leases)
         raise KeyError
-    assert log == [(KeyError, 0), "closed"]
+    assert log == [(KeyError, 0)]
+
+
+class Block(Part):
+    """Nothing shows what its `with` does."""
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.log.append("exit")
+
+
+class Closing(Block):
+    def __exit__(self, *_):
+        self.close()
+
+
+class ClosingConnection(Closing):
+    commit = cursor = Part.part
+
+
+class Compiled(Block):
+    """A connection whose `with` closes it, which shows only afterwards."""
+
+    def cursor(self):
+        if self.log:
+            raise RuntimeError("Connection already closed")
+
+    def __exit__(self, *_):
+        methodcaller("close")(self)
+
+
+@pytest.mark.parametrize("kind", [Closing, ClosingConnection, Compiled])
+def test_a_with_that_closes_frees_once(log, kind):
+    with proxy(kind("closed", log)) as thing:
+        pass
+    assert thing.closed
+    thing.close()
+    assert log == ["closed"]
+
+
+def test_a_wrong_guess_about_with_is_an_error_and_loses_nothing(log):
+    thing = proxy(Block("closed", log))
+    with thing:
+        with thing:
+            pass
+        thing.run(log.append, "between")
+    for use in lambda: thing.run(int), lambda: thing.name:
+        with pytest.raises(ClosedError, match="with_closes=False"):
+            use()
+    thing.close()
+    thing.close()
+    assert log == ["exit", "between", "exit", "closed"]
+
+
+def test_an_object_that_says_it_is_open_after_with_is_closed(log):
+    raw = Block("closed", log)
+    raw.closed = False
+    with proxy(raw):
+        pass
+    assert log == ["exit", "closed"]
+
+
+def test_a_close_from_elsewhere_does_not_skip_an_exit_in_silence(log):
+    with proxy(Block("own", log)) as thing:
+        thing.close()
+    thing = proxy(Block("other", log))
+    with pytest.raises(ClosedError, match="its own exit did not run"), thing:
+        in_thread(thing.close).result(LIMIT)
+    assert log == ["own", "other"]
+
+
+def test_with_closes_settles_it(log):
+    with proxy(Block("told", log), with_closes=True) as thing:
+        pass
+    thing.close()
+    assert log == ["exit"]
+    with closing(proxy(Part("root", log), children=[Block], with_closes={Block: False})) as root:
+        child = root.run(Block, "child", log)
+        with child:
+            pass
+        assert child.name == "child"
+    assert log == ["exit", "exit", "child", "root"]
+
+
+def test_async_with_waits_for_calls_and_frees_once_before_the_owner(log):
+    class Client(Part):
+        async def __aenter__(self):
+            return self
+
+        async def __aexit__(self, *_):
+            owner.close(wait=False)
+            await asyncio.sleep(0)
+            self.close()
+
+    def work():
+        until(lambda: client.closed)
+        log.append("call")
+
+    async def main():
+        async with client as same:
+            in_thread(same.run, work)
+            until(lambda: client.handle.leases)
+
+    owner = Handle("owner", log.append)
+    client = proxy(Client("client", log), owner=owner)
+    asyncio.run(main())
+    until(lambda: owner.destroyed)
+    client.close()
+    assert log == ["call", "client", "owner"]
 
 
 def test_with_on_a_database_is_still_a_transaction():
@@ -356,15 +667,21 @@ def test_children_share_the_lock_and_the_place_of_destruction():
 
 
 @pytest.mark.lifeguard(allow=["dropped"])
-def test_a_dropped_proxy_is_closed_once_its_children_are_gone(log):
+def test_dropping_a_proxy_only_lets_go_of_its_object(log):
     raw = Part("root", log)
     watch, child = weakref.ref(raw), proxy(raw, children=[Part], name="dropped").part("child")
     del raw
     gc.collect()
-    assert log == []
+    assert watch() is not None
     with warnings.catch_warnings(action="ignore", category=ResourceWarning):
         del child
-    assert log == ["child", "root"] and watch() is None
+    assert log == [] and watch() is None
+
+
+def test_a_scope_closes_a_proxy_that_nobody_else_has(log):
+    with Scope() as scope:
+        proxy(Part("root", log), owner=scope)
+    assert log == ["root"]
 
 
 def test_an_error_in_close_reaches_the_closer():
@@ -382,6 +699,8 @@ def test_an_error_in_close_reaches_the_closer():
         ({"children": Part}, TypeError, "a list of classes"),
         ({"children": ["Part"]}, TypeError, "a class"),
         ({"lock": threading.Lock()}, TypeError, "lock must be"),
+        ({"with_closes": "yes"}, TypeError, "with_closes must be"),
+        ({"after_fork": "keep"}, ValueError, "after_fork must be"),
         ({"owner": 3}, TypeError, "owner must be"),
     ],
 )

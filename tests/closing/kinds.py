@@ -184,9 +184,17 @@ class Session(Kind):
         assert (session.run(None, FEED)[0] == 2 * X).all()
 
 
+class SelfFreeing(Resource):
+    """Dropping a proxy only lets go of its object, so the object has to do the rest."""
+
+    def __del__(self):
+        if not self._is_freed:
+            self.close()
+
+
 class Proxy(Kind):
     def __init__(self, owner, destroyed):
-        resource = Resource("resource", destroyed)
+        resource = SelfFreeing("resource", destroyed)
         self.subject = lifeguard.proxy(resource, cancel="interrupt", owner=owner)
 
     def call(self, call):

@@ -1,21 +1,37 @@
-"""One proxied object, and the children and iterators that have come from it."""
+"""One proxied object, and the children, iterators and methods that have come from it."""
 
 from __future__ import annotations
 
 import functools
-import traceback
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    MappingView,
+)
+from operator import methodcaller
+from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
 
+from ..._calls.stopper import Stopper
+from ..._core.awaitables import take_lease
+from ..._core.context import request_in_force
 from ..._core.handle import Handle
 from ..._errors import ClosedError
-from .forwarding import Proxy, closeable_class, iterator_class
+from . import buffers, containers
+from .forwarding import CLEAN_UP, Proxy, closeable_class, plain_class
+from .member import Member
 
 # A proxy passes `setattr` on to its object, so its own slots are filled through their descriptors.
 _set_handle, _set_member, _set_parent = (
     vars(Proxy)[slot].__set__ for slot in ("handle", "_lifeguard_member", "_lifeguard_parent")
 )
+
+_METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, functools.partial)
 
 
 class Role(NamedTuple):
@@ -26,118 +42,167 @@ class Role(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def closeable_role(kind: type, close: str | None, cancel: str | None = None) -> Role:
-    return Role(closeable_class(kind, close, cancel), close)
+def _closeable_role(
+    kind: type, close: str | None, cancel: str | None, with_closes: bool | None
+) -> Role:
+    return Role(closeable_class(kind, close, cancel, with_closes), close)
 
 
 @functools.lru_cache(maxsize=256)
-def _iterator_role(kind: type) -> Role:
-    return Role(iterator_class(kind), None)
-
-
-class Member(weakref.ref[Proxy]):
-    """What the destructor knows of a proxy. Calling it gives the proxy, or None."""
-
-    __slots__ = ("family", "last_call", "obj")
-    family: Family
-    obj: Any  # held so that its id is not reused; None once it is destroyed
-    last_call: Callable[[Any], object] | None  # to make just before the close method
+def _plain_role(kind: type) -> Role:
+    return Role(plain_class(kind), None)
 
 
 class Family:
     def __init__(
-        self, close: str | None, children: tuple[type, ...], lock: Any, destroy_on: Any
-    ) -> None:
-        self.members: dict[int, Member] = {}  # by the object's id, as each has only one proxy
-        self._close, self._children = close, children
-        self._lock, self._destroy_on = lock, destroy_on
-        self._roles: dict[type, Role | None] = {}
-        self._attributes: dict[int, Proxy] = {}
-
-    def add(
         self,
-        obj: object,
-        role: Role,
-        parent: Proxy | None,
-        owner: Any,
-        name: str | None = None,
-        cancel: Callable[[Any], object] | None = None,
-    ) -> Proxy:
-        def destroy(obj: Any) -> None:
-            last_call = member.last_call
-            member.obj = member.last_call = None
-            self.members.pop(id(obj), None)
-            try:
-                if last_call is not None:
-                    last_call(obj)
-            finally:
-                if close is not None:
-                    getattr(obj, close)()
+        close: str | None,
+        children: tuple[type, ...],
+        with_closes: Mapping[type, bool],
+        options: dict[str, Any],
+    ) -> None:
+        """`options` are the arguments of `Handle` that all the members share."""
+        self.members: dict[int, Member] = {}  # by the object's id, as each has only one proxy
+        self.interrupt: Callable[[], object] | None = None  # call it only under a lease
+        self.owner: Callable[[], Handle[Any] | None] = type(None)  # a weak reference
+        self._close, self._children, self._with_closes = close, children, with_closes
+        self._options = options
+        self._guards: dict[type, Callable[[Any, Proxy], Any] | None] = {}
 
-        proxy_class, close = role
-        member = Member(proxy := proxy_class())
-        member.family, member.obj, member.last_call = self, obj, None
-        handle = Handle(
+    def found(self, obj: Any, cancel: str | None, name: str | None, owner: Any) -> Proxy:
+        """Make the first proxy."""
+        kind: type = type(obj)
+        role = _closeable_role(kind, self._close, cancel, self._told(kind))
+        proxy = self._new(obj, role, None)
+        member = proxy._lifeguard_member
+        if cancel is not None:
+            self.interrupt = lambda: getattr(member.obj, cancel)()
+        Handle.__init__(
+            proxy.handle,
             obj,
-            destroy,
+            member,
             name=name,
             owner=owner,
-            cancel=cancel,
-            lock=self._lock,
-            destroy_on=self._destroy_on,
-            warn=parent is None and close is not None,
+            cancel=None if cancel is None else methodcaller(cancel),
+            warn=role.close is not None,
+            **self._options,
         )
-        _set_handle(proxy, handle)
-        _set_member(proxy, member)
+        if cancel is not None:  # it hits every call, and the package may mistake whose it was
+            proxy.handle._ensure_lock()
+        if owner is not None:
+            self.owner = weakref.ref(owner)
+        self.members[id(obj)] = member
+        return proxy
+
+    def _new(self, obj: object, role: Role, parent: Proxy | None) -> Proxy:
+        """A proxy whose handle has yet to be initialised."""
+        proxy = role.proxy_class()
+        above = None if parent is None else parent._lifeguard_member
+        _set_handle(proxy, Handle.__new__(Handle))
+        _set_member(proxy, Member(self, obj, role.close, proxy, above))
         _set_parent(proxy, parent)
-        if (first := self.members.setdefault(id(obj), member)) is not member:
+        return proxy
+
+    def add_plain(self, obj: object, parent: Proxy) -> Any:
+        kind: type = type(obj)
+        return self.add(_plain_role(kind), obj, parent)
+
+    def add(self, role: Role, obj: object, parent: Proxy) -> Any:
+        proxy = self._new(obj, role, parent)
+        member, handle = proxy._lifeguard_member, proxy.handle
+        try:
+            Handle.__init__(handle, obj, member, owner=parent.handle, warn=False, **self._options)
+        except ClosedError:
+            return proxy  # a closed one: the call that made it has run, so it must not raise
+        first = self.members.setdefault(id(obj), member)
+        if first is not member and (other := first.proxy) is not None:
             handle.detach()  # another thread was given the same object at the same time
-            return _proxy_of(first, obj)
+            member.forget()
+            return other
         if member.obj is None:  # the owner's close has destroyed it already
             self.members.pop(id(obj), None)
         return proxy
 
-    def guard(self, result: Any, source: Proxy, *, is_attribute: bool = False) -> Any:
+    def guard(self, result: Any, source: Proxy) -> Any:
         """What the user gets for a result of `source`, on which the caller has a lease."""
-        if (member := self.members.get(id(result))) is not None:
-            return _proxy_of(member, result)
+        member = self.members.get(id(result))
+        if member is not None and (proxy := member.proxy) is not None:
+            return proxy
         try:
-            role = self._roles[type(result)]
+            guard = self._guards[type(result)]
         except KeyError:
-            role = self._roles[type(result)] = self._role(type(result))
-        if role is None:
-            return _await(result, source) if isinstance(result, Coroutine) else result
-        try:
-            proxy = self.add(result, role, source, source.handle)
-        except BaseException as error:
-            # If its last reference frees the result, that must come before the source is closed.
-            del result
-            traceback.clear_frames(error.__traceback__)
-            raise
-        if is_attribute and role.close is not None:
-            self._attributes[id(result)] = proxy  # the parent has it still: no close on a drop
-        return proxy
+            guard = self._guards[type(result)] = self._guard_for(type(result))
+        return result if guard is None else guard(result, source)
 
-    def _role(self, kind: Any) -> Role | None:
-        if issubclass(kind, Proxy | Coroutine):
+    def _guard_for(self, kind: Any) -> Callable[[Any, Proxy], Any] | None:
+        if issubclass(kind, Proxy):
             return None
+        if issubclass(kind, Coroutine):
+            return self._guard_coroutine
         if issubclass(kind, self._children):
             names = (name for name in (self._close, "close") if name and hasattr(kind, name))
-            return closeable_role(kind, next(names, None))
-        is_iterator = issubclass(kind, Iterator | AsyncIterator)
-        return _iterator_role(kind) if is_iterator else None
+            role = _closeable_role(kind, next(names, None), None, self._told(kind))
+            return functools.partial(self.add, role)
+        if issubclass(kind, Iterator | AsyncIterator | MappingView):
+            return self.add_plain
+        if issubclass(kind, containers.KINDS):
+            return self._guard_items
+        if issubclass(kind, _METHODS):
+            return self._guard_method
+        return self._guard_buffer if buffers.may_borrow(kind) else None
+
+    def _told(self, kind: type) -> bool | None:
+        answers = (self._with_closes[base] for base in kind.__mro__ if base in self._with_closes)
+        return next(answers, None)
+
+    def _guard_coroutine(self, coroutine: Any, source: Proxy) -> Any:
+        is_clean_up = getattr(coroutine, "__name__", None) in CLEAN_UP
+        return _await(coroutine, source, self.interrupt is not None and not is_clean_up)
+
+    def _guard_items(self, container: Any, source: Proxy) -> Any:
+        return containers.replaced(container, lambda item: self.guard(item, source), frozenset())
+
+    def _guard_buffer(self, buffer: Any, source: Proxy) -> Any:
+        return buffers.guard(buffer, source.handle, self.members)
+
+    def _guard_method(self, method: Any, source: Proxy) -> Any:
+        """A bound method may reach the resource, whatever it is bound to."""
+        function, arguments = method, ()
+        if isinstance(method, functools.partial):
+            function, arguments = method.func, method.args
+        target = getattr(function, "__self__", None)
+        member = self.members.get(id(target))
+        if member is not None and (proxy := member.proxy) is not None:
+            if member.close is not None and method == getattr(target, member.close):
+                return proxy.close
+            source = proxy
+        elif isinstance(target, ModuleType | Proxy | None) and not arguments:
+            return method
+        return self.add_plain(method, source)
 
 
-def _proxy_of(member: Member, obj: object) -> Proxy:
-    if (proxy := member()) is None:
-        raise ClosedError(f"this {type(obj).__name__} was closed when its proxy was dropped")
-    return proxy
-
-
-async def _await(coroutine: Coroutine[Any, Any, Any], source: Proxy) -> Any:
+async def _await(coroutine: Coroutine[Any, Any, Any], source: Proxy, stoppable: bool) -> Any:
     """An async method's body runs after the call that made it has ended."""
+    family = source._lifeguard_member.family
     try:
-        async with source.handle.alease():
-            return source._lifeguard_member.family.guard(await coroutine, source)
+        lease = await take_lease(source.handle, None)
+        with lease:
+            result = await (
+                _stoppably(coroutine, lease, family.interrupt) if stoppable else coroutine
+            )
+            return family.guard(result, source)
     finally:
         coroutine.close()
+
+
+async def _stoppably(coroutine: Awaitable[Any], lease: Any, interrupt: Callable[[], object]) -> Any:
+    stopper = Stopper(interrupt, lease)
+    with lease.branch(on_cancel=stopper.start):
+        try:
+            return await coroutine
+        except Exception:
+            if (request := request_in_force()) is not None:
+                request.check()
+            raise
+        finally:
+            stopper.end()

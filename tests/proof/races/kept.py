@@ -2,10 +2,13 @@
 
 import ctypes
 import weakref
+from contextlib import suppress
 from functools import partial
 from threading import get_ident
 
 import lifeguard
+from lifeguard import ClosedError
+from lifeguard._gate import gate
 from lifeguard._gate.terms import DESTROYING
 
 from ..scheduler import HEAP, step
@@ -62,9 +65,14 @@ def _against_callback(ledger, **options):
             resource.call()
 
     pointer = a.callback(ctypes.CFUNCTYPE(None), function)
-    yield pointer, partial(a.close, **options)
+
+    def call_back():
+        with suppress(ClosedError):  # it came after the destructor
+            gate.catching(pointer)
+
+    yield call_back, partial(a.close, **options)
     before = len(ledger.events)
-    pointer()
+    call_back()
     ledger.require(len(ledger.events) == before, "a callback ran after the destructor")
 
 
