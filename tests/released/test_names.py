@@ -17,6 +17,10 @@ from tests.released.record import stored
 NAMES = stored("names")
 # What was changed on purpose. The changelog has the upgrade step for each.
 CHANGED = {"no_leaks()": "memory_threshold=1000000 has become memory_threshold=4000000"}
+CHANGED |= {
+    f"{kind}.view": "address=None has become address=Ellipsis"
+    for kind in ("Handle", "Library", "Scope", "ThreadPool")
+}
 
 
 def broken(module, now):

@@ -7,7 +7,6 @@ from functools import partial
 from threading import get_ident
 
 import lifeguard
-from lifeguard import ClosedError
 from lifeguard._gate import gate
 from lifeguard._gate.terms import DESTROYING
 
@@ -67,7 +66,7 @@ def _against_callback(ledger, **options):
     pointer = a.callback(ctypes.CFUNCTYPE(None), function)
 
     def call_back():
-        with suppress(ClosedError):  # it came after the destructor
+        with suppress(lifeguard.ClosedError):  # it came after the destructor
             gate.catching(pointer)
 
     yield call_back, partial(a.close, **options)
