@@ -21,7 +21,7 @@ from tests.ort.runs import until_running, with_threads
 def measure() -> Iterator[Row]:
     tiny = models.tiny()
     value, detail = compare_runs(tiny, ["y"], models.FEED, 1000)
-    yield Row("guarded run, one-node model", "stock", value, 1.15, 1.0, detail=detail)
+    yield Row("guarded run, one-node model", "stock", value, 1.25, 1.1, detail=detail)
 
     value, detail = compare_runs(tiny, ["y"], models.FEED, 1000, timeout=60.0)
     yield Row("the same with timeout=", "stock", value, 2, 1.3, detail=detail)

@@ -14,13 +14,16 @@ from tests.waiting import until
 UNWINDS_DAEMONS = sys.version_info < (3, 13)
 
 _RUN_METHODS = {"run", "invoke", "run_with_iobinding", "run_with_ortvaluevector"}
-_STOCK_FILE = onnxruntime.InferenceSession.run.__code__.co_filename
+_STOCK_FILE = onnxruntime.capi.onnxruntime_inference_collection.__file__
+_DIRECT = "StockCall.invoke"  # which calls the native session itself, for a usual feed
 
 
 def native_runs():
     """Count the threads that are inside a native run, which has let go of the GIL."""
     codes = [frame.f_code for frame in sys._current_frames().values()]
-    return sum(code.co_filename == _STOCK_FILE and code.co_name in _RUN_METHODS for code in codes)
+    stock = [code for code in codes if code.co_filename == _STOCK_FILE]
+    direct = [code for code in codes if code.co_qualname == _DIRECT]
+    return len(direct) + sum(code.co_name in _RUN_METHODS for code in stock)
 
 
 def until_running(count=1):

@@ -22,14 +22,13 @@ LOG_FATAL_ONLY = 4
 class Call:
     """A backend subclasses this with `execute` and `interrupt`.
 
-    A call is made before its lease is taken, so making one must not touch the resource.
+    A call is made before its lease is taken, so making one must not touch the resource. The
+    constructor takes the arguments of `run`, and sets these slots.
     """
 
-    stopped = False
-    can_stop = True
-
-    def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
-        self.output_names, self.input_feed, self.run_options = output_names, input_feed, run_options
+    __slots__ = ("can_stop", "input_feed", "output_names", "stopped")
+    can_stop: bool
+    stopped: bool
 
     def execute(self, engine: Any) -> Any:
         """Run the model. `engine` is the handle's value, and this thread holds a lease on it."""
@@ -43,6 +42,9 @@ class Call:
         set first.
         """
         raise NotImplementedError
+
+    def finish(self) -> None:
+        """Called, perhaps, after a run that succeeded, once nothing can stop it any more."""
 
     def cancel(self, engine: Any = None) -> None:
         """Serves as a lease's `on_cancel`, and as the `cancel` of `lifeguard.call`."""

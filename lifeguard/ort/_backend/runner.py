@@ -20,7 +20,7 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import lifeguard
 from lifeguard import Closeable, ClosedError, Handle, Lease
@@ -34,12 +34,13 @@ _lent: ContextVar[tuple["Runner", Lease[Any]] | None] = ContextVar("lifeguard.le
 class Engine:
     """The value of a session's handle. It must not keep an open session or handle alive."""
 
-    call_type: ClassVar[type[Call]]
-    executor: Executor | None = None  # if set, every run goes there, whatever `executor=` says
-    flushes_denormals = False
-
-    def __init__(self, name: str) -> None:
+    def __init__(
+        self, name: str, call_type: Callable[[Names, Feed, Any], Call], executor: Executor | None
+    ) -> None:
         self.name = name  # for error messages
+        self.call_type = call_type
+        self.executor = executor  # if set, every run goes there, whatever `executor=` says
+        self.flushes_denormals = False
         self.references: set[weakref.ref[Reference]] = set()
         self.overriders: dict[int, Callable[[], Session | None]] = {}  # by id; see `Session.handle`
 
@@ -159,15 +160,20 @@ def perform(
     runner: Runner, call: Call, timeout: float | None = None, interruptible: bool = False
 ) -> Any:
     """Make a call, and wait for it."""
-    target, executor = target_of(runner), runner._reference.engine.executor
+    reference = runner._reference
+    target = reference.current() if _lent.get() is None else target_of(runner)
+    executor = reference.engine.executor
     if timeout is None and not interruptible and executor is None:
-        take = target.branch if isinstance(target, Lease) else target.lease
+        take = target.lease if isinstance(target, Handle) else target.branch
         with take(on_cancel=call.cancel) as engine:
-            return call.perform(engine)
-    stopping = call.stopping(timeout, interruptible)
-    return lifeguard.call(
-        target, call.perform, interruptible=interruptible, executor=executor, **stopping
-    )
+            result = call.perform(engine)
+    else:
+        stopping = call.stopping(timeout, interruptible)
+        result = lifeguard.call(
+            target, call.perform, interruptible=interruptible, executor=executor, **stopping
+        )
+    call.finish()
+    return result
 
 
 class _Queued:

@@ -9,7 +9,11 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
+from numpy import ndarray
+from onnxruntime.capi._pybind_state import EPFail
+
 from lifeguard import Handle, Lease, submit
+from lifeguard._loading.errors import empty_frames
 
 from .._backend.call import Call, Feed, Names
 from .._backend.values import copied, owned
@@ -17,43 +21,82 @@ from .run_options import OwnOptions, copy_of
 
 _log = logging.getLogger("lifeguard")
 
+_spare_options: list[OwnOptions] = []  # making one costs a tenth of a small model's run
+
 
 class Engine(Protocol):
     """What a call needs of the engine that it runs on, which is a `StockEngine`."""
 
     name: str
+    stock: Any
+    metadata: dict[str, Any] | None
     borrowers: set[StockCall]
 
-    def execute(self, call: StockCall) -> Any: ...
+    def loaded(self) -> Any: ...
+
+    def apply(self, function: Callable[[Any], Any], /) -> Any: ...
+
+    def fall_back(self, failed: dict[str, Any] | None, error: BaseException) -> bool: ...
 
 
 class StockCall(Call):
     """A call of the stock `run`, under RunOptions of its own if the caller's can be copied."""
 
+    __slots__ = ("_is_plain", "run_options")
     retries = True  # whether stock falls back to other providers for this kind of run
 
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
         self.output_names, self.input_feed = output_names, input_feed
-        self.run_options = OwnOptions() if run_options is None else copy_of(run_options)
-        if self.run_options is None:
-            self.run_options, self.can_stop = run_options, False
+        self.stopped, self.can_stop, self._is_plain = False, True, run_options is None
+        if run_options is None:
+            try:
+                self.run_options = _spare_options.pop()
+            except IndexError:
+                self.run_options = OwnOptions()
+        else:
+            copy = copy_of(run_options)
+            self.run_options, self.can_stop = copy or run_options, copy is not None
+
+    def finish(self) -> None:
+        if self._is_plain and not self.stopped:
+            _spare_options.append(self.run_options)
 
     def interrupt(self) -> None:
         if self.can_stop:
             self.run_options.terminate = True
 
     def execute(self, engine: Engine) -> Any:
-        if self.can_stop:
-            return engine.execute(self)
+        """Invoke, with the stock package's one retry after a provider has failed."""
+        if engine.stock is None:
+            engine.loaded()
+        metadata = engine.metadata
         try:
-            engine.borrowers.add(self)
-            return engine.execute(self)
+            if not self.can_stop:
+                engine.borrowers.add(self)
+            try:
+                return self.invoke(engine.stock or engine.loaded())
+            except BaseException as error:
+                empty_frames(error)
+                may_retry = isinstance(error, EPFail) and self.retries
+                if not (may_retry and engine.fall_back(metadata, error)):
+                    raise
+            return engine.apply(self.invoke)
         finally:
             engine.borrowers.discard(self)
 
     def invoke(self, stock: Any) -> Any:
-        outputs = stock.run(self.output_names, self.input_feed, self.run_options)
-        return list(map(copied, outputs))
+        names, feed = self.output_names, self.input_feed
+        # The stock method only checks the feed, which takes a third of a small model's run.
+        is_usual = feed.keys() == stock._usual_feed
+        for value in feed.values():
+            is_usual = is_usual and type(value) is ndarray
+        if is_usual:
+            outputs = stock._sess.run(names or stock._all_outputs, feed, self.run_options)
+        else:
+            outputs = stock.run(names, feed, self.run_options)
+        for index, output in enumerate(outputs):
+            outputs[index] = output.copy() if type(output) is ndarray else copied(output)
+        return outputs
 
 
 class OrtValuesCall(StockCall):

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from onnxruntime import RunOptions
-from onnxruntime.capi._pybind_state import EPFail
 
 from lifeguard import ClosedError, ForkedError, Handle, Lock, exiting
 from lifeguard._loading.errors import empty_frames
@@ -34,10 +33,8 @@ _FLOAT = 1  # in ONNX's numbering of types
 
 
 class StockEngine(Engine):
-    call_type = StockCall
-
     def __init__(self, name: str, recipe: Recipe | None, blank: Blank = blank_stock) -> None:
-        super().__init__(name)
+        super().__init__(name, StockCall, None)
         self.flushes_denormals = bool(recipe and recipe.options.entry(DENORMAL_AS_ZERO) == "1")
         self.recipe = recipe  # None if the session cannot be loaded again
         self.no_recipe = "it is from a model package"  # and then why
@@ -63,21 +60,6 @@ class StockEngine(Engine):
             empty_frames(error)
             raise
 
-    def execute(self, call: StockCall) -> Any:
-        """Invoke the call, with the stock package's one retry after a provider has failed."""
-        if self.stock is None:
-            self.loaded()
-        metadata = self.metadata
-        try:
-            return call.invoke(self.stock or self.loaded())
-        except BaseException as error:
-            empty_frames(error)
-            if not (
-                isinstance(error, EPFail) and call.retries and self._fall_back(metadata, error)
-            ):
-                raise
-        return self.apply(call.invoke)
-
     def shrink_arena(self) -> None:
         stock = self.stock
         if stock is not None and _can_shrink(stock):
@@ -85,9 +67,9 @@ class StockEngine(Engine):
             options.add_run_config_entry(*SHRINK_ARENA)
             options.terminate, options.log_severity_level = True, LOG_FATAL_ONLY
             with contextlib.suppress(Exception):
-                stock._sess.run([each.name for each in stock._outputs_meta[:1]], {}, options)
+                stock._sess.run(stock._all_outputs[:1], {}, options)
 
-    def _fall_back(self, failed: dict[str, Any] | None, error: Exception) -> bool:
+    def fall_back(self, failed: dict[str, Any] | None, error: BaseException) -> bool:
         """Replace the stock session that `failed` describes. Return whether to try again."""
         with self._replacing:
             if failed is None or self.metadata is not failed:  # another thread has done so
@@ -165,8 +147,12 @@ class StockEngine(Engine):
         # Stock reads these names on every run, which is slow through the native objects.
         stock._inputs_meta = metadata["_inputs_meta"]
         stock._outputs_meta = metadata["_outputs_meta"]
+        stock._all_outputs = [each.name for each in stock._outputs_meta]
+        is_checked_further = providers.accelerators(stock._providers)
+        inputs = dict.fromkeys(each.name for each in stock._inputs_meta)
+        stock._usual_feed = None if is_checked_further else inputs.keys()
         fed = {each.name for each in stock._inputs_meta + metadata["_overridable_initializers"]}
-        self.echoed = frozenset(each.name for each in stock._outputs_meta if each.name in fed)
+        self.echoed = frozenset(fed.intersection(stock._all_outputs))
         if _can_shrink(stock) and hasattr(stock, "create_ortvalue_from_shape_and_type"):
             stock.create_ortvalue_from_shape_and_type([1], _FLOAT, "cpu")  # see SHRINK_ARENA
         # In this order, a run that has read the new metadata also gets the new session.

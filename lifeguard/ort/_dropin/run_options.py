@@ -31,8 +31,7 @@ class OwnOptions(RunOptions):  # type: ignore[misc]
 
     # The stock run asks its options for a CUDA graph's id, and for want of one they throw. A C++
     # exception takes ten times a small run. Setting the id would change what is captured.
-    def get_run_config_entry(self, key: str) -> str | None:
-        return vars(self).get("entries", {}).get(key)  # type: ignore[no-any-return]
+    get_run_config_entry = staticmethod(dict[str, str]().get)
 
 
 @dataclass
@@ -54,8 +53,9 @@ def copy_of(options: Any) -> OwnOptions | None:
     copy: OwnOptions = OwnOptions()
     for name in _PROPERTIES:
         setattr(copy, name, getattr(options, name))
-    copy.entries = notes.entries.copy()
-    for entry in copy.entries.items():
+    entries = notes.entries.copy()
+    copy.get_run_config_entry = entries.get
+    for entry in entries.items():
         copy.add_run_config_entry(*entry)
     for adapter in notes.adapters:
         copy.add_active_adapter(adapter)

@@ -35,6 +35,8 @@ class NativeCall(Call):
     `interrupt` can win only under the call's lease, so the engine is there.
     """
 
+    __slots__ = ("_options", "_users")
+
     def __init__(self, output_names: Names, input_feed: Feed, run_options: Any) -> None:
         if run_options is not None:
             raise TypeError(
@@ -46,6 +48,7 @@ class NativeCall(Call):
         if type(input_feed) is not dict and not isinstance(input_feed, Mapping):
             raise TypeError(f"input_feed must be a mapping, not {type(input_feed).__name__}")
         self.output_names, self.input_feed = output_names, input_feed
+        self.stopped, self.can_stop = False, True
         self._options: list[tuple[NativeEngine, int]] = []
         self._users = [None]  # besides the last
 
@@ -86,11 +89,9 @@ class NativeCall(Call):
 class NativeEngine(Engine):
     """An OrtSession and its signature. It can be released whether or not `load` succeeded."""
 
-    call_type = NativeCall
-
     def __init__(self, env: Env, name: str, executor: Executor | None) -> None:
-        super().__init__(name)
-        self.env, self.executor = env, executor
+        super().__init__(name, NativeCall, executor)
+        self.env = env
         self.pointer = c_void_p()
         self.spare_options: list[int] = []
         self._run_options: set[int] = set()  # all that exist, spare or not
