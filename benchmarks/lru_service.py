@@ -20,7 +20,7 @@ class LruCache:
         self.get = functools.lru_cache(maxsize=3)(self.load)
 
     def load(self, path):
-        return Session(path, service.session_options())
+        return Session(path)
 
     @asynccontextmanager
     async def alease(self, path):

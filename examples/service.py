@@ -9,7 +9,7 @@ file `current` there names one, that is also kept loaded, for /run. See docs/ser
 import asyncio
 import logging
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -21,9 +21,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 import lifeguard
 from lifeguard.ort import InferenceSession, model_size
-
-# isort: split
-import onnxruntime  # after lifeguard.ort, which turns its telemetry off
 
 FOLDER = Path(os.environ["MODEL_DIR"])
 CURRENT = FOLDER / "current"
@@ -54,19 +51,9 @@ def known_model(name: str) -> Path:
         raise HTTPException(404, str(error)) from error
 
 
-def session_options() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.enable_cpu_mem_arena = False  # it keeps the memory of the largest run, uncounted
-    return options
-
-
 def open_cache() -> lifeguard.Cache[Path, InferenceSession]:
     return lifeguard.Cache(
-        lambda path: InferenceSession(path, session_options()),
-        budget=BUDGET,
-        size=model_size,
-        idle=IDLE,
-        name="models",
+        InferenceSession, budget=BUDGET, size=model_size, idle=IDLE, name="models"
     )
 
 
@@ -232,14 +219,24 @@ class CacheMetrics:
         yield GaugeMetricFamily("models_waiting", "Requests waiting for a model", stats.waiting)
         for name in "hits", "misses", "loads", "evictions":
             yield CounterMetricFamily(f"models_{name}", f"Cache {name}", getattr(stats, name))
-        for name, field in ("model_bytes", "size"), ("model_leases", "leases"):
-            totals: Counter[tuple[str, str]] = Counter()  # several versions may be closing at once
-            for entry in stats.entries:
-                totals[entry.key.name, entry.state] += getattr(entry, field)
-            family = GaugeMetricFamily(name, f"Each model's {field}", labels=["model", "state"])
-            for labels, total in totals.items():
-                family.add_metric(labels, total)
-            yield family
+
+        versions = defaultdict(list)  # several of a model may be closing at once
+        for entry in stats.entries:
+            versions[entry.key.name, entry.state].append(entry)
+        labels = ["model", "state"]
+        size = GaugeMetricFamily("model_bytes", "Each model's size", labels=labels)
+        leases = GaugeMetricFamily("model_leases", "Its requests in flight", labels=labels)
+        busy = GaugeMetricFamily("model_busy_seconds", "Its oldest holder's time", labels=labels)
+        for values, entries in versions.items():
+            size.add_metric(values, sum(entry.size for entry in entries))
+            leases.add_metric(values, sum(entry.leases for entry in entries))
+            ages = [holder.age for entry in entries for holder in entry.holders]
+            busy.add_metric(values, max(ages, default=0))
+
+        failures = GaugeMetricFamily("model_load_failures", "Failures in a row", labels=["model"])
+        for failure in stats.failures:
+            failures.add_metric([failure.key.name], failure.count)
+        yield from (size, leases, busy, failures)
 
 
 @app.get("/metrics")

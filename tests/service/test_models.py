@@ -134,6 +134,7 @@ def test_errors_say_whose_fault_they_are(server):
     assert run(client, "1.onnx", {"z": [1]})[0] == 422
     assert run(client, "1.onnx", timeout=0)[0] == 422
     assert run(client, "corrupt.onnx")[0] == 500
+    assert metrics(client)["model_load_failures", "corrupt.onnx"] == 1
     status, body = run(client, "large.onnx")
     assert status == 500 and "over the budget" in body["detail"]
 
@@ -151,10 +152,12 @@ def test_a_disconnect_stops_the_run_and_ends_its_lease(server):
     caller.send_json("POST", "/models/slow.onnx/run?timeout=20", FOREVER)
     until(lambda: client.worker()["runs"] == 1)
     assert metrics(client)["model_leases", "slow.onnx", "ready"] == 1
+    assert 0 < metrics(client)["model_busy_seconds", "slow.onnx", "ready"] < LIMIT
     caller.close()
     began = time.monotonic()
     until(lambda: client.worker()["runs"] == 0)
     until(lambda: metrics(client)["model_leases", "slow.onnx", "ready"] == 0)
+    until(lambda: metrics(client)["model_busy_seconds", "slow.onnx", "ready"] == 0)
     assert time.monotonic() - began < 15, "it was the deadline that stopped the run"
 
 

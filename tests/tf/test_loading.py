@@ -104,3 +104,28 @@ def test_memory_comes_back(folder):
         env=dict.fromkeys(children.POISON, ""),
     )
     assert max(map(int, lines)) <= 10, lines
+
+
+def test_the_exit_waits_for_a_load_that_outlasts_its_timeout(graph_path):
+    code = """
+        import contextlib, pathlib, sys, threading, time
+        import lifeguard
+        from lifeguard.tf import Session, _api
+        from tests.waiting import until
+
+        def paused(*args):
+            request.cancel()
+            until(lifeguard.exiting)
+            time.sleep(0.5)  # well past the exit's timeout
+            session = new(*args)
+            print("ended", flush=True)
+            return session
+
+        api = _api.load()
+        new, api.TF_NewSession = api.TF_NewSession, paused
+        lifeguard.set_exit_timeout(0)
+        with contextlib.suppress(lifeguard.CallCancelledError), lifeguard.deadline(None) as request:
+            Session.from_graph_def(pathlib.Path(sys.argv[1]).read_bytes())
+    """
+    result = children.run(code, graph_path)
+    assert (result.returncode, result.stdout) == (0, "ended\n"), result.stderr
