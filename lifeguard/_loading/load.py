@@ -21,8 +21,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import lifeguard
-from lifeguard import CallCancelledError, Handle
+from lifeguard import CallCancelledError, Handle, Lease
 from lifeguard._core.wait import Wait
+from lifeguard._platform.interrupts import or_else
 from lifeguard._platform.threads import start_dedicated
 
 from . import floats
@@ -32,16 +33,15 @@ T = TypeVar("T")
 
 
 class Load(Generic[T]):
-    """Start `build(value)` under a lease on `handle`. `cancel()` asks it to fail soon.
+    """Start `build()`, and keep `handle` leased until it ends. `cancel()` asks it to fail soon.
 
-    With no handle, the lease is on one of the load's own. No deadline applies to the load itself,
-    since several callers may wait for it.
+    No deadline applies to the load itself, since several callers may wait for it.
     """
 
     def __init__(
         self,
         name: str,
-        build: Callable[[Any], T],
+        build: Callable[[], T],
         cancel: Callable[[], None],
         handle: Handle[Any] | None = None,
         executor: Executor | None = None,
@@ -95,33 +95,41 @@ class _Progress:
     def __init__(self, subject: str, cancel: Callable[[], None]) -> None:
         self.subject = subject
         self.is_stopping = False
+        self.is_pending = False
         self.wakes: set[Callable[[], object]] = set()
         self.float_mode: bytes | None = None  # if the library changed its thread's
         self._cancel: Callable[[], None] | None = cancel
-        self._future: Future[Any] | None = None  # until the load has ended
-
-    @property
-    def is_pending(self) -> bool:
-        future = self._future
-        return future is not None and not future.done()
+        self._lease: Lease[Any] | None = None
 
     def start(
-        self, build: Callable[[Any], T], handle: Handle[Any] | None, executor: Executor
+        self, build: Callable[[], T], handle: Handle[Any] | None, executor: Executor
     ) -> Future[T]:
-        own: list[Handle[Any]] = [Handle(self, _outlast, name=self.subject, warn=False)]
-        if handle is None:
-            handle = Handle(self, None, name=self.subject)
-            own.append(handle)
-        work = partial(self._build, build)
-        future = lifeguard.submit(handle, work, cancel=self._stop, executor=executor)
-        self._future = future
-        future.add_done_callback(partial(self._end, own))
-        return future
+        """The load is a call on a handle of its own, which keeps the lease on `handle`.
 
-    def _build(self, build: Callable[[Any], T], value: Any) -> T:
+        That lease is never entered, so it does not wait for a Lock that the caller may be holding.
+        It ends in the destructor, and so after the last use of `cancel`.
+        """
+        call = Handle(self, _Progress._release, name=self.subject, warn=False)
+        guard = Handle(self, _outlast, name=self.subject, warn=False)
+        end = partial(self._end, call, guard)
+
+        def submit() -> Future[T]:
+            if handle is not None:
+                self._lease = handle.lease(on_cancel=call.cancel, handoff=True)
+            self.is_pending = True
+            work = partial(self._build, build)
+            future = lifeguard.submit(call, work, cancel=self._stop, executor=executor)
+            future.add_done_callback(end)
+            if (lease := self._lease) is not None and lease.cancelled:  # before there was a call
+                call.cancel()
+            return future
+
+        return or_else(submit, end)
+
+    def _build(self, build: Callable[[], T], _: object) -> T:
         was_flushing = floats.is_flushing()
         try:
-            return build(value)
+            return build()
         finally:
             self.float_mode = floats.changed_since(was_flushing)
 
@@ -131,11 +139,18 @@ class _Progress:
         self.is_stopping = True
         self._wake()
 
-    def _end(self, own: list[Handle[Any]], future: object) -> None:
-        self._future = self._cancel = None  # they refer to the model
-        self._wake()
-        for handle in own:
-            handle.close(wait=False)
+    def _release(self) -> None:
+        lease, self._lease, self._cancel = self._lease, None, None  # both refer to the model
+        if lease is not None:
+            lease.release()
+
+    def _end(self, call: Handle[Any], guard: Handle[Any], future: object = None) -> None:
+        try:
+            call.close(wait=False)
+        finally:
+            self.is_pending = False
+            self._wake()
+        guard.close(wait=False)
 
     def _wake(self) -> None:
         for wake in self.wakes.copy():

@@ -68,7 +68,7 @@ def loading(api: Api, name: str, read: Read, owner: Any) -> Iterator[tuple[Handl
     ended = False
     try:
         with handle.lease() as graph:
-            Load(name, partial(Graph.load, read=read), lambda: None, handle).result()
+            Load(name, partial(graph.load, read), lambda: None, handle).result()
             yield handle, graph
         ended = True
     except Exception as error:

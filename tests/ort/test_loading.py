@@ -246,6 +246,13 @@ def test_a_load_whose_task_has_gone_is_closed(pause, when):
         until(lambda: scope.refs == refs)
 
 
+def test_a_load_does_not_wait_for_its_owners_lock(load):
+    with lifeguard.Handle(1, None, lock=lifeguard.Lock()) as owner, lifeguard.deadline(LIMIT):
+        with owner.lease():
+            session = load(models.tiny(), owner=owner)
+        assert (session.submit(None, FEED).result(LIMIT)[0] == 2 * X).all()
+
+
 def test_a_load_works_when_no_thread_can_start(monkeypatch):
     def refuse(*args, **kwargs):
         raise RuntimeError("can't start new thread")

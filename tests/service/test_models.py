@@ -143,7 +143,7 @@ def test_a_deadline_stops_the_run_and_the_model_goes_on_serving(server):
     client = server.connect()
     assert run(client, "slow.onnx", {"steps": [3]}) == (200, [3])
     assert run(client, "slow.onnx", FOREVER, timeout=0.05)[0] == 504
-    assert client.worker()["runs"] == 0
+    until(lambda: client.worker()["runs"] == 0)
     assert run(client, "slow.onnx", {"steps": [3]}) == (200, [3])
 
 

@@ -136,7 +136,7 @@ def test_a_deadline_stops_the_run(server):
             504,
             {"detail": "the run of 'slow.onnx' passed its deadline"},
         )
-        assert worker.worker()["runs"] == 0
+        until(lambda worker=worker: worker.worker()["runs"] == 0)
         assert worker.call("POST", "/run", {"steps": [3]}) == (200, [3])
 
 

@@ -28,6 +28,8 @@ from lifeguard import Closeable, ClosedError, Handle, Lease
 from .call import Call, Feed, Names, Outputs
 from .values import copied
 
+_PATIENCE = 1.0  # seconds for which a shrink waits for a thread or a lock
+
 _lent: ContextVar[tuple["Runner", Lease[Any]] | None] = ContextVar("lifeguard.lent", default=None)
 
 
@@ -50,11 +52,12 @@ class Engine:
 
     def shrink(self) -> None:
         """Call `shrink_arena` under a lease on any session that is still open."""
+        shrink = type(self).shrink_arena
         for each in self.references.copy():
             if (reference := each()) is not None:
                 with contextlib.suppress(ClosedError, lifeguard.CallCancelledError):
                     lifeguard.call(
-                        reference.handle, type(self).shrink_arena, executor=self.executor
+                        reference.handle, shrink, timeout=_PATIENCE, executor=self.executor
                     )
                     return
 

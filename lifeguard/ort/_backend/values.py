@@ -32,13 +32,11 @@ def copied(value: Any) -> Any:
     if type(value) in (list, tuple):
         is_flat = value and isinstance(value[0], _SCALARS)
         return type(value)(value if is_flat else map(copied, value))
-    if type(value) is dict:
+    if isinstance(value, Mapping):
         return {key: copied(item) for key, item in value.items()}
     if isinstance(value, OrtValue):
         native = owned(value._ortvalue)
         return value if native is value._ortvalue else OrtValue(native)
-    if isinstance(value, Mapping):  # a subclass's `run` may want its class
-        return copy.deepcopy(value) if hasattr(value, "copy") else copied(dict(value))
     if isinstance(value, bytearray) or hasattr(value, "__array__"):
         return copy.deepcopy(value)
     return value

@@ -95,7 +95,10 @@ class StockCall(Call):
         else:
             outputs = stock.run(names, feed, self.run_options)
         for index, output in enumerate(outputs):
-            outputs[index] = output.copy() if type(output) is ndarray else copied(output)
+            if type(output) is ndarray:
+                outputs[index] = output.copy()
+            elif type(output) is list and output and type(output[0]) is ndarray:
+                outputs[index] = copied(output)
         return outputs
 
 

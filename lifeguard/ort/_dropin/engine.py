@@ -117,7 +117,7 @@ class StockEngine(Engine):
             if self._load is not None:  # a first use has begun it, and may be waiting for it
                 self.loaded()
             loader = self._loader(self.recipe and _on_providers(self.recipe, names, options))
-            build: Callable[[Any], Loaded] = loader.again
+            build: Callable[[], Loaded] = loader.again
             if self.stock is not None:
                 build = partial(loader.replacing, self.stock)
             self._finish(Load(self.name, build, loader.cancel))

@@ -64,15 +64,15 @@ class Loader:
         self._options: Callable[[], Any] = lambda: None
         self._cancelled = self._lent_files = False
 
-    def first(self, model: Any, options: Any, _: object) -> Loaded:
+    def first(self, model: Any, options: Any) -> Loaded:
         """Load from the constructor's own path, so that every error is the stock one."""
         return self._load(partial(self._construct, model), options)
 
-    def again(self, _: object) -> Loaded:
+    def again(self) -> Loaded:
         self._stop_writing()
         return self._load(partial(self._construct, self._recipe.model), None)
 
-    def replacing(self, old: Any, _: object) -> Loaded:
+    def replacing(self, old: Any) -> Loaded:
         """Load as `set_providers` does, but leave the old session as it is."""
         self._stop_writing()
         return self._load(partial(self._switch, old), None)

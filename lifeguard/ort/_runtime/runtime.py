@@ -130,7 +130,7 @@ class Runtime(Closeable):
                 destroy_on=self._destroy_on,
                 warn=False,
             )
-        load = functools.partial(NativeEngine.load, model=source, options=options)
+        load = functools.partial(engine.load, source, options)
         try:
             Load(name, load, engine.cancel_load, handle, self._callers).result()
             handle.lease().release()  # raises if it was closed while it loaded
