@@ -212,6 +212,22 @@ def test_a_wide_loop_a_faked_file_system_late_garbage_and_what_a_package_keeps(r
     result.stdout.fnmatch_lines(["*= lifeguard: let pass*", "vendor kept fd (1): * in read"])
 
 
+def test_a_baseline_from_two_workers_holds_in_one_process(run, pytester):
+    pytester.mkpydir("vendor").joinpath("__init__.py").write_text(
+        "files = []\ndef read(path): files.append(open(path))"
+    )
+    code = """
+    import vendor
+
+    @pytest.mark.parametrize("number", range(6))
+    def test_read(number): vendor.read(__file__)
+    """
+    flags = ["--lifeguard-watch=fds", "--lifeguard-baseline=known.json"]
+    run(code, *flags, "--lifeguard-update-baseline", "-p", "xdist", "-n2")
+    known = json.loads((pytester.path / "known.json").read_text())["known"]
+    assert (sum(entry["count"] for entry in known), blamed(run(code, *flags))) == (6, [])
+
+
 def test_a_forked_child_answers_only_for_the_tests_that_it_begins(run):
     code = """
     @pytest.fixture(scope="module")

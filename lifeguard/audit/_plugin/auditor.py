@@ -187,10 +187,11 @@ class Auditor:
                 if leaks:
                     notes = self._known.notes_on(leaks)
                     findings.append(_finding(culprit, leaks, notes, is_unfinished))
-        self._known.send(report)
+        let_pass = self._watcher.take_let_pass()
+        self._known.send(report, let_pass)
         if findings:
             setattr(report, FINDINGS, json.dumps(findings))
-        if let_pass := self._watcher.take_let_pass():
+        if let_pass:
             setattr(report, LET_PASS, json.dumps(list(map(kept_note, let_pass))))
         texts = [each["text"] for each in findings if not (each["heading"] or each["is_aside"])]
         if texts:

@@ -29,6 +29,7 @@ from .baseline import Counts, Leak, composed
 from .watcher import watched
 
 JUDGED = "lifeguard_judged"  # an attribute of a teardown report: subjects and their leaks, as JSON
+FIRSTS = "lifeguard_firsts"  # another: what was let pass the first time
 Subject: TypeAlias = tuple[str, str]  # the first two fields of a Leak
 Source: TypeAlias = tuple[str, str]  # the other two
 Culprit = TypeVar("Culprit")
@@ -53,6 +54,7 @@ class Known:
         self._exceeded: set[Source] = set()
         self._to_send: dict[Subject, tuple[Counts, bool]] = {}  # with whether that is all it leaks
         self._found: Counts = {}
+        self._firsts: Counter[Leak] = Counter()
         self._tried: set[Subject] = set()
         self._is_part = True  # of the suite, for all that is known so far
         self._collected: defaultdict[str, set[str]] = defaultdict(set)  # test functions, by file
@@ -145,7 +147,11 @@ class Known:
                 )
         return notes
 
-    def send(self, report: pytest.TestReport) -> None:
+    def send(self, report: pytest.TestReport, let_pass: list[Entry]) -> None:
+        if self._is_updating and let_pass:
+            test = composed(report.nodeid)
+            leaks = [Leak("test", test, each.kind, _function(each)) for each in let_pass]
+            setattr(report, FIRSTS, json.dumps([each for each in leaks if each.function]))
         judged, self._to_send = self._to_send, {}
         news = [
             [subject, list(counts.items()), is_whole]
@@ -180,7 +186,12 @@ class Known:
                 self._tried.add((subject, name))
             for fields, count in counts:
                 leak = Leak(*fields)
-                self._found[leak] = count and max(count, self._found.get(leak) or 0)
+                earlier = self._found.get(leak) or 0
+                # Each of pytest-xdist's workers has a part of the run, but a whole fixture.
+                self._found[leak] = count and (
+                    count + earlier if leak[:2] == RUN else max(count, earlier)
+                )
+        self._firsts.update(Leak(*each) for each in json.loads(getattr(report, FIRSTS, "[]")))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self.path is None or hasattr(self._config, "workerinput"):
@@ -209,6 +220,11 @@ class Known:
     def _update(
         self, path: Path, listed: Counts, tried: set[Leak], session: pytest.Session
     ) -> None:
+        # Each process lets a library's first pass, so a run with fewer processes reports more.
+        sources = {leak[2:] for leak in self._found}
+        for leak, firsts in self._firsts.items():
+            if leak[2:] in sources:
+                self._found[leak] = (self._found.get(leak) or 0) + firsts
         counts = self._found | {leak: listed[leak] for leak in listed.keys() - tried}
         for leak, count in self._found.items():
             if count and (earlier := counts[leak]):
