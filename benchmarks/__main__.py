@@ -7,7 +7,7 @@ import sys
 
 import lifeguard
 
-AREAS = ["core", "calls", "cache", "session", "runtime", "wrapping", "plugin"]
+AREAS = ["core", "calls", "cache", "session", "runtime", "wrapping", "isolation", "plugin"]
 ON_REQUEST = ["serving", "suites", "threads"]
 
 

@@ -23,12 +23,14 @@ from ._errors import (
     BusyError,
     CallCancelledError,
     ClosedError,
+    CrashedError,
     DeadlineError,
     DestroyError,
     ForkedError,
     LifeguardError,
 )
 from ._gate import ACCELERATED, Lease
+from ._isolation.entry import isolate, usage
 from ._serving.adopt import adopt
 from ._serving.cache import Cache
 from ._serving.slot import Slot
@@ -40,6 +42,7 @@ __all__ = [
     "CallCancelledError",
     "Closeable",
     "ClosedError",
+    "CrashedError",
     "Deadline",
     "DeadlineError",
     "DestroyError",
@@ -64,10 +67,12 @@ __all__ = [
     "deadline",
     "exiting",
     "guarded",
+    "isolate",
     "proxy",
     "set_exit_timeout",
     "shutdown",
     "submit",
+    "usage",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -39,6 +39,12 @@ class DeadlineError(CallCancelledError, TimeoutError):
     __module__ = "lifeguard"
 
 
+class CrashedError(LifeguardError):
+    """A worker process died, or passed its memory limit, during a call."""
+
+    __module__ = "lifeguard"
+
+
 class DestroyError(LifeguardError):
     """Destructors raised. The rest still ran, and `errors` holds the exceptions in order."""
 

@@ -15,6 +15,6 @@ the core touch a node. Read docs/internals.md, then `close.py`, `sweep.py` and `
     edges, view, callback what C points at; `guards`, `pointers` and the `cffi_` modules help
     heirs                 what outlives a handle, for a view or for as long as C counts references
 
-The layers above use handles, and these in place of nodes: `leases`, `version`, `orphans`, `library`
-and `records`.
+The layers above use handles, and these in place of nodes: `leases`, `version`, `orphans`,
+`library`, `mortal` and `records`.
 """

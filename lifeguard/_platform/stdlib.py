@@ -27,20 +27,20 @@ _Value = TypeVar("_Value")
 _AFTER_YIELD_FROM = 2
 
 
-def _original(module: str, name: str) -> Any:
+def unpatched(module: str, name: str) -> Any:
     if (monkey := sys.modules.get("gevent.monkey")) is not None:
         return monkey.get_original(module, name)
     return getattr(importlib.import_module(module), name)
 
 
-get_ident: Callable[[], int] = _original("_thread", "get_ident")
-start_new_thread: Callable[[Callable[[], object], tuple[()]], int] = _original(
+get_ident: Callable[[], int] = unpatched("_thread", "get_ident")
+start_new_thread: Callable[[Callable[[], object], tuple[()]], int] = unpatched(
     "_thread", "start_new_thread"
 )
-sleep: Callable[[float], None] = _original("time", "sleep")
-ThreadLocal: type[threading.local] = _original("_thread", "_local")
-RLock: Callable[[], Any] = _original("_thread", "RLock")
-SimpleQueue: type[_AnyQueue[Any]] = _original("_queue", "SimpleQueue")
+sleep: Callable[[float], None] = unpatched("time", "sleep")
+ThreadLocal: type[threading.local] = unpatched("_thread", "_local")
+RLock: Callable[[], Any] = unpatched("_thread", "RLock")
+SimpleQueue: type[_AnyQueue[Any]] = unpatched("_queue", "SimpleQueue")
 
 get_frame: Callable[[int], FrameType] = sys._getframe
 current_frames: Callable[[], dict[int, FrameType]] = sys._current_frames
@@ -51,8 +51,8 @@ FORK_EXEC = ("_posixsubprocess", "fork_exec")  # how multiprocessing starts a ne
 SHM_OPEN = ("_posixshmem", "shm_open")  # how it makes shared memory
 
 # These take and give plain numbers, and unlike `signal`'s own, are not Python code.
-get_python_handler: Callable[[int], Any] = _original("_signal", "getsignal")
-set_python_handler: Callable[[int, Any], object] = _original("_signal", "signal")
+get_python_handler: Callable[[int], Any] = unpatched("_signal", "getsignal")
+set_python_handler: Callable[[int, Any], object] = unpatched("_signal", "signal")
 get_c_handler: Callable[[int], int | None] = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
     ("PyOS_getsig", ctypes.pythonapi)
 )
@@ -165,6 +165,20 @@ def multiprocessing_start_method() -> str | None:
         return None
     method = getattr(multiprocessing.current_process(), "_start_method", None)
     return method or multiprocessing.get_start_method(allow_none=True) or "fork"
+
+
+def this_python() -> tuple[list[str], dict[str, str]]:
+    """The command and the environment that start an interpreter like this one.
+
+    On Windows, a virtual environment's python.exe only launches the real one as its child. Like
+    multiprocessing, this starts the real one directly.
+    """
+    flags = vars(importlib.import_module("subprocess"))["_args_from_interpreter_flags"]()
+    executable, environment = sys.executable, dict(os.environ)
+    base = getattr(sys, "_base_executable", executable)
+    if sys.platform == "win32" and base != executable:
+        executable, environment["__PYVENV_LAUNCHER__"] = base, executable
+    return [executable, *flags], environment
 
 
 def logging_lock() -> Any:

@@ -3,6 +3,8 @@
 import threading
 import weakref
 
+import psutil
+
 import lifeguard
 
 
@@ -201,4 +203,30 @@ class Proxy(Kind):
         self.subject.perform(call)
 
 
-KINDS = [Handle, Scope, Slot, Cache, ThreadPool, Session, Proxy]
+class Isolated(Kind):
+    destructors = ("process",)
+
+    def __init__(self, owner, destroyed):
+        self.subject = lifeguard.isolate(dict, owner=owner)
+
+        def report(pid):
+            if not psutil.pid_exists(pid):
+                destroyed("process")
+
+        # It is destroyed straight after the stand-in, which needs it.
+        with lifeguard.Handle(lifeguard.usage(self.subject).pids[0], report) as witness:
+            self.subject.handle.need("witness", witness)
+
+    def call(self, call):
+        def run(table):
+            call.pause()
+            self.use(table)  # a call that has been cancelled raises
+
+        lifeguard.call(self.subject, run)
+
+    @staticmethod
+    def use(table):
+        assert table.get("key", 1) == 1
+
+
+KINDS = [Handle, Scope, Slot, Cache, ThreadPool, Session, Proxy, Isolated]

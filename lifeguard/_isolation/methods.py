@@ -1,0 +1,54 @@
+"""Which attributes of a worker's object are methods, and what they return.
+
+A stand-in has to know that before it calls. A plain call blocks until it has its answer, while one
+that gives an awaitable or a generator must return at once, or it would block an event loop.
+"""
+
+import inspect
+import re
+from enum import Enum
+from functools import partialmethod
+
+# The special methods that a stand-in has if its object does.
+SPECIAL = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
+
+_AWAITABLE = re.compile(r"(<class ')?([\w.]+\.)?(Awaitable|Coroutine)\b")
+
+
+class Kind(Enum):
+    PLAIN = "plain"
+    ASYNC = "async"
+    STREAM = "stream"
+
+
+def methods_of(obj: object) -> dict[str, Kind]:
+    """Those of its class. No property is read, and any other attribute is asked about when used."""
+    found = {}
+    for name in dir(type(obj)):
+        if name.startswith("__") and name not in SPECIAL:
+            continue
+        member = inspect.getattr_static(obj, name, None)
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        if isinstance(member, partialmethod):
+            member = member.func
+        if is_method(member):
+            found[name] = Kind.STREAM if name == "__iter__" else kind_of(member)
+    return found
+
+
+def is_method(value: object) -> bool:
+    """Whatever can be called is called in the worker, where its native code belongs."""
+    return callable(value) and not isinstance(value, type)
+
+
+def kind_of(method: object) -> Kind:
+    if inspect.iscoroutinefunction(method):
+        return Kind.ASYNC
+    if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
+        return Kind.STREAM
+    try:
+        returns = method.__annotations__["return"]
+    except Exception:  # it has none, or from Python 3.14 one that cannot be evaluated
+        return Kind.PLAIN
+    return Kind.ASYNC if _AWAITABLE.match(str(returns)) else Kind.PLAIN

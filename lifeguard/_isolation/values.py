@@ -1,0 +1,165 @@
+"""Pickling what crosses to another process.
+
+Plain pickle comes first, as it is fast. It cannot do lambdas or local classes, and it refers to
+what `__main__` defines by name, though the other process has another `__main__`. cloudpickle does
+those.
+"""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakSet
+
+# A pickle in pieces, and the buffers that it leaves out. Nothing large has been copied yet.
+Packed: TypeAlias = tuple[list[Any], list[pickle.PickleBuffer]]
+
+_LARGEST_FRAME = 1 << 18  # a larger piece is one string of bytes, and holds no names
+
+
+class _Pieces(list[Any]):
+    write = list.append
+
+
+def pack(value: object, protocol: int = 5) -> Packed:
+    try:
+        packed = _pack(pickle.Pickler, value, protocol)
+    except (pickle.PicklingError, AttributeError):
+        return pack_code(value, protocol)
+    for piece in packed[0]:
+        if len(piece) < _LARGEST_FRAME and b"__main__" in piece:
+            return pack_code(value, protocol)
+    return packed
+
+
+def pack_result(value: object) -> Packed:
+    """A buffer that is read-only would arrive so too. An older protocol has no such notion."""
+    packed = pack(value)
+    for buffer in packed[1]:
+        if buffer.raw().readonly:
+            return pack(value, 4)
+    return packed
+
+
+def _pack(pickler: Any, value: object, protocol: int) -> Packed:
+    pieces, buffers = _Pieces(), list[pickle.PickleBuffer]()
+    pickler(pieces, protocol, buffer_callback=buffers.append if protocol == 5 else None).dump(value)
+    return pieces, buffers
+
+
+def frozen(packed: Packed) -> Packed:
+    """A copy that no later change to the value can reach."""
+    pieces, buffers = packed
+    return [b"".join(pieces)], [pickle.PickleBuffer(bytearray(each.raw())) for each in buffers]
+
+
+# Code
+
+
+def pack_code(value: object, protocol: int = 5) -> Packed:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> Any:
+            if isinstance(obj, CodeType):
+                return _in_file, (self.dispatch_table[CodeType](obj), obj.co_filename)
+            recipe = super().reducer_override(obj)
+            if not (isinstance(obj, type) and isinstance(recipe, tuple) and len(recipe) == 6):
+                return recipe
+            _complete.add(obj)
+            make, arguments, state, _, _, fill = recipe
+            return make, arguments, (fill, state), None, None, _fill_once
+
+    return _pack(Pickler, value, protocol)
+
+
+def _in_file(recipe: tuple[Callable[..., CodeType], tuple[object, ...]], name: str) -> CodeType:
+    """cloudpickle leaves the file's name out, and a traceback needs it."""
+    make, arguments = recipe
+    return make(*arguments).replace(co_filename=name)
+
+
+_complete: WeakSet[type] = WeakSet()
+
+
+def _fill_once(cls: type, filling: tuple[Callable[[type, object], object], object]) -> None:
+    """cloudpickle knows a class that comes back, but would overwrite its methods with copies, which
+    see copies of the globals.
+    """
+    if cls not in _complete:
+        fill, state = filling
+        fill(cls, state)
+        _complete.add(cls)
+
+
+# Exceptions
+
+
+class WorkerError(Exception):
+    """The cause of an exception that a worker raised. Its text is the traceback there."""
+
+
+class Raised(NamedTuple):
+    """An exception on its way. Each form is less complete than the last, and likelier to load."""
+
+    forms: list[bytes]
+    summary: str
+    traceback: str
+
+    def rebuild(self) -> BaseException:
+        error: BaseException = RuntimeError(f"the worker raised {self.summary}")
+        for form in self.forms:
+            try:
+                error = pickle.loads(form)
+                break
+            except Exception:
+                continue
+        error.__cause__ = WorkerError(f"in the worker:\n{self.traceback}")
+        return error
+
+
+def capture(error: BaseException) -> Raised:
+    forms = []
+    for way in _as_it_is, _with_plain_values:
+        try:
+            forms.append(b"".join(pack(way(error), 4)[0]))
+        except Exception:
+            continue
+    summary = traceback.format_exception_only(error)[0].strip()
+    return Raised(forms, summary, "".join(traceback.format_exception(error)).rstrip())
+
+
+class _Recipe:
+    """Pickle would call the class with `args`, which is wrong for most with an `__init__`."""
+
+    def __init__(self, cls: type, args: tuple[object, ...], state: object = None) -> None:
+        self._recipe = _new_error, (cls, args), state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
+def _new_error(cls: type, args: tuple[object, ...]) -> object:
+    base = _builtin_base(cls)
+    error = base.__new__(cls, *args)
+    base.__init__(error, *args)
+    return error
+
+
+def _as_it_is(error: BaseException) -> object:
+    cls = type(error)
+    if cls.__reduce__ is not _builtin_base(cls).__reduce__:
+        return error
+    return _Recipe(*error.__reduce__())
+
+
+def _with_plain_values(error: BaseException) -> object:
+    plain = str | bytes | int | float | None
+    args = tuple(each if isinstance(each, plain) else repr(each) for each in error.args)
+    state = {name: each for name, each in vars(error).items() if isinstance(each, plain)}
+    return _Recipe(type(error), args, state)
