@@ -21,7 +21,11 @@ from benchmarks.comparison import Row, duration, ratio
 from tests.isolation.engine import Engine
 
 # Bytes, calls in a round, must and aim.
-TRIPS = [("16 B", 16, 300, 1.5, 1.0), ("600 kB", 600_000, 30, 0.4, 0.2), ("16 MB", 16_000_000, 2, 0.25, 0.1)]
+TRIPS = [
+    ("16 B", 16, 300, 1.5, 1.0),
+    ("600 kB", 600_000, 30, 0.4, 0.2),
+    ("16 MB", 16_000_000, 2, 0.25, 0.1),
+]
 
 
 class Echo:
@@ -70,10 +74,19 @@ def round_trips() -> Iterator[Row]:
         }
         for name, size, calls, must, aim in TRIPS:
             array = np.ones(size // 4, np.float32)
-            rounds = {peer: timed(lambda e=echo, a=array: e(a), calls) for peer, echo in peers.items()}
+            rounds = {
+                peer: timed(lambda e=echo, a=array: e(a), calls) for peer, echo in peers.items()
+            }
             fastest = min(rounds, key=lambda peer, r=rounds: min(r[peer]() for _ in range(5)))
             value, detail = ratio(timed(lambda a=array: ours.echo(a), calls), rounds[fastest])
-            yield Row(f"isolate: an array of {name}, there and back", fastest, value, must, aim, detail=detail)
+            yield Row(
+                f"isolate: an array of {name}, there and back",
+                fastest,
+                value,
+                must,
+                aim,
+                detail=detail,
+            )
 
 
 def minilm() -> Row:
@@ -99,7 +112,9 @@ def start() -> Row:
         with lifeguard.isolate(lambda: {}):  # noqa: PIE807  (a lambda, so that cloudpickle loads)
             return time.perf_counter() - began
 
-    importing = timed(lambda: subprocess.run([sys.executable, "-c", "import lifeguard"], check=True), 1)
+    importing = timed(
+        lambda: subprocess.run([sys.executable, "-c", "import lifeguard"], check=True), 1
+    )
     value, detail = ratio(ours, importing, 15)
     return Row("isolate: starting a bare worker", "import lifeguard", value, 1.5, detail=detail)
 
