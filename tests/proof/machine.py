@@ -106,7 +106,8 @@ class Machine(RuleBasedStateMachine):
         except ClosedError:
             assert refused, "refused for no reason"
             reference.closed = True
-            if reference.has_destructor and any(edge.done for edge in reference.edges):
+            gone = [each for edge in reference.edges if edge.done for each in edge.above()]
+            if reference.has_destructor and not all(each.is_scope for each in gone):
                 self.ledger[reference.name].is_optional = reference.detached = True
         else:
             assert not refused, "got in after close began"
@@ -274,6 +275,7 @@ class Machine(RuleBasedStateMachine):
         call = Lease(trunk.reference, place=trunk.place, cancelled=trunk.cancelled)
         call.lease = trunk.lease.branch(on_cancel=partial(_on_cancel, call), handoff=True)
         call.reference.calls.append(call)
+        self.model.branch(trunk, call)
 
     @with_calls
     @rule(which=picks, dropped=rarely)
@@ -477,7 +479,7 @@ class Machine(RuleBasedStateMachine):
             if call.reference.closed:
                 self.model.line.remove(call)
                 assert isinstance(call.thread.exception(LIMIT), ClosedError), "got in after close"
-                call.thread = None
+                call.thread, call.is_held = None, False
             elif not self.model.is_full:
                 self.admit(call)
             else:
@@ -497,11 +499,12 @@ class Machine(RuleBasedStateMachine):
         assert not early, f"destroyed early: {early}"
         assert model.is_waiting or not model.ready(), f"not destroyed: {model.ready()[0].name}"
         expected = {each.name for each in model.references if each.done and each.has_destructor}
-        assert set(self.destroyed()) == expected, "wrong destructors"
+        assert set(self.destroyed()) == expected, f"wrong destructors: {self.destroyed()}"
         for each in model.held:
             handle, heir = each.handle, each.last_heir
             assert handle.closed == each.closed, f"{each.name} is {handle}"
-            assert (handle.leases, handle.refs) == (len(each.calls), model.refs(each))
+            counts = handle.leases, handle.refs
+            assert counts == (len(each.calls), model.refs(each)), f"{each.name} has {counts}"
             assert handle.destroyed == (heir.done and not heir.detached)
         for call in model.calls:
             assert (call.lease.cancelled, call.hook_runs) == (call.cancelled, call.cancelled)

@@ -4,7 +4,7 @@ A reference is ready once it is closed, has no lease, and nothing that is not do
 """
 
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import pairwise, product
 
 PLACES = 2  # of the one Limit
 
@@ -34,6 +34,7 @@ class Reference:
     calls: list = field(default_factory=list)
     pins: list = field(default_factory=list)
     keyed_needs: dict = field(default_factory=dict)
+    givers: dict = field(default_factory=dict)  # by key, those who passed a need on to it
     former_needs: list = field(default_factory=list)  # each with the leases that it lasts for
 
     @property
@@ -187,19 +188,44 @@ class Model:
         self._replace_need(resource, key, other, resource.last_heir)
         self._pass_on(resource, (resource, key), other)
 
+    def branch(self, trunk, call):
+        """It is the same call, so it may still be using a need that was replaced."""
+        for each in self.references:
+            for _, leases in each.former_needs:
+                if trunk in leases:
+                    leases.append(call)
+
     def transfer(self, resource, to):
+        self._take_needs_back(resource)
         resource.owner, resource.transferred = to, True
         for other in resource.all_needs:
             self._pass_on(resource, other, other)
 
     def _pass_on(self, resource, key, other):
-        for heir in resource.heirs:
-            self._replace_need(heir, key, None if other is heir else other, heir)
+        for giver, heir in pairwise([resource, *resource.heirs]):
+            if heir.keyed_needs.get(key) is not other:
+                self._replace_need(heir, key, None if other is heir else other, heir)
+                heir.givers[key] = set()
+            heir.givers.setdefault(key, set()).add(giver)
+
+    def _take_needs_back(self, resource):
+        """A former heir keeps a need only if something else has given it the same."""
+        line = [resource, *resource.heirs]
+        for key in [key for heir in line[1:2] for key in heir.givers]:
+            for giver, heir in pairwise(line):
+                if not heir.keyed_needs.get(key) or giver not in heir.givers[key]:
+                    break
+                heir.givers[key].remove(giver)
+                if heir.givers[key]:
+                    break
+                heir.keyed_needs[key] = None
 
     def _replace_need(self, resource, key, other, reached_through):
         former, resource.keyed_needs[key] = resource.keyed_needs.get(key), other
         if former is not None:
-            leases = [e for e in self.calls + self.pins if reached_through in e.reference.above()]
+            # It also lasts for those in line behind a lease on the same reference.
+            leases = self.calls + self.pins + [each for each in self.line if each.reference.leases]
+            leases = [each for each in leases if reached_through in each.reference.above()]
             resource.former_needs.append((former, leases))
 
     def refs(self, reference):

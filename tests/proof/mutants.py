@@ -16,7 +16,7 @@ from lifeguard._gate import gate
 from lifeguard._gate.terms import GRACEFUL, OWNED, PIN
 from lifeguard._gate.twin import graph, leases, objects, records
 from lifeguard._platform import lanes, threads, timer
-from lifeguard._serving.cache import entry, miss, room, table
+from lifeguard._serving.cache import entry, room, table
 
 from .patching import find, replace
 from .watching import compile_source
@@ -351,7 +351,7 @@ def entry_closes_under_its_lease():
 
 @mutant
 def miss_sleeps_through_close():
-    _rewrite(miss.Miss.is_over, "wake_on_close(self, table.handle)", "pass")
+    table.Table._wake_all = _nothing
 
 
 @mutant
