@@ -81,12 +81,12 @@ class Call:
     def admit(self, take_lease: TakeLease) -> None:
         """Take the lease. From here on, a caller that fails has to call `stop`."""
         self._leases.append(take_lease(on_cancel=self.stop))
-        if self._is_stopped:
+        if self._is_stopped:  # the hook ran before it could find the lease
             self._end()
 
     # Steps
 
-    def step(self, kind: Ask, packed: Packed) -> Answer:
+    def step(self, kind: int, packed: Packed) -> Answer:
         """Send a request, and return its answer. If this raises, the caller has to call `stop`."""
         if gevent_hub() is not None:
             aside = _Aside(self, kind, packed)
@@ -94,7 +94,7 @@ class Call:
             return aside.outcome()
         return self._step_here(kind, packed)
 
-    async def astep(self, kind: Ask, packed: Packed) -> Answer:
+    async def astep(self, kind: int, packed: Packed) -> Answer:
         aside = _Aside(self, kind, packed)
         await aside.suspend()
         return aside.outcome()
@@ -112,11 +112,11 @@ class Call:
     def note_reader(self) -> None:
         self._reader, self._read_at = current_holder(), monotonic()
 
-    def _step_here(self, kind: Ask, packed: Packed) -> Answer:
+    def _step_here(self, kind: int, packed: Packed) -> Answer:
         me = object()
         return always(partial(self._drive, me, kind, packed), partial(self._stop_driving, me))
 
-    def _drive(self, me: object, kind: Ask, packed: Packed) -> Answer:
+    def _drive(self, me: object, kind: int, packed: Packed) -> Answer:
         if self._driver.setdefault(None, me) is not me:
             raise self._error()
         keeper = self._exchange(kind, packed)
@@ -124,8 +124,8 @@ class Call:
         if told < Told.STREAM:
             self._keeper = None
             keeper.release()
-            self._driver[None] = _ENDED
-            self._end()
+            self.is_over = True
+            self._leases[0].release()
         if told == Told.RAISED:
             raise value.rebuild()
         return told, value
@@ -136,7 +136,7 @@ class Call:
         if self._is_stopped:
             self.stop()
 
-    def _exchange(self, kind: Ask, packed: Packed) -> Keeper:
+    def _exchange(self, kind: int, packed: Packed) -> Keeper:
         """Returns once the answer is in this keeper's link."""
         while True:
             keeper = self._keeper or self._wait_for_turn()
@@ -286,7 +286,7 @@ class _Turn(Wait):
 class _Aside(_Turn):
     """A wait for a step on another thread, which starts when the call has a worker."""
 
-    def __init__(self, call: Call, kind: Ask, packed: Packed) -> None:
+    def __init__(self, call: Call, kind: int, packed: Packed) -> None:
         super().__init__(call)
         self._message = kind, packed
         self._outcome: list[tuple[Any, BaseException | None]] = []

@@ -134,7 +134,7 @@ class Keeper:
 
     # For the call that is its user
 
-    def send(self, kind: Ask, packed: Packed) -> None:
+    def send(self, kind: int, packed: Packed) -> None:
         self.link.send(kind, packed)
         if self._is_dozing:
             self._is_dozing = False
@@ -142,10 +142,8 @@ class Keeper:
 
     def wait_for_answer(self, seconds: float) -> bool:
         """It also returns after `wake_user`. An answer does not count if the limit was passed."""
-        if self._verdict is not None:
-            ready = Watch(self._users_bell.watched).wait(seconds)
-        else:
-            ready = self._users_watch.wait(seconds)
+        watch = self._users_watch if self._verdict is None else Watch(self._users_bell.watched)
+        ready = watch.wait(seconds)
         if self.link.answer.watched not in ready:
             self._users_bell.clear()
             return False

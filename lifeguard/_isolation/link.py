@@ -11,7 +11,6 @@ a receipt for the request's ring, and the answer's bell is silent.
 
 import mmap
 import pickle
-from enum import IntEnum
 from math import inf
 from struct import Struct
 from typing import Any
@@ -20,7 +19,9 @@ from .system import Bell, Memory, Watch
 from .values import Packed
 
 
-class Ask(IntEnum):
+class Ask:
+    """What a request is. Plain numbers, as an enum is slow to read."""
+
     LOAD = 0  # the factory
     CALL = 1  # (name, args, kwargs)
     AWAIT = 2  # the same, and await the result
@@ -30,7 +31,9 @@ class Ask(IntEnum):
     CLOSE = 6
 
 
-class Told(IntEnum):
+class Told:
+    """What an answer is."""
+
     RETURNED = 0
     RAISED = 1
     METHOD = 2  # the attribute is one, of this kind
@@ -79,7 +82,8 @@ class Link:
         """The value in the message. Each buffer is copied, so that it is the reader's own."""
         _, at, count, size = _HEADER.unpack_from(self._view, _HEADER_AT)
         view = self._view if size <= len(self._view) else self._grow(size)
-        self._is_swollen |= size > KEPT
+        if size > KEPT:
+            self._is_swollen = True
         buffers, end = [], at
         for _ in range(count):
             start = at + _NUMBER.size
@@ -100,7 +104,8 @@ class Link:
             pieces += _NUMBER.pack(len(raw)), raw
             size += _NUMBER.size + len(raw)
         view = self._view if size <= len(self._view) else self._grow(size)
-        self._is_swollen |= size > KEPT
+        if size > KEPT:
+            self._is_swollen = True
         _HEADER.pack_into(view, _HEADER_AT, kind, end, len(buffers), size)
         at = _BODY
         for piece in pieces:
@@ -122,7 +127,7 @@ class OwnersEnd(Link):
         self._receipts: list[int] = []
         self.sent = 0
 
-    def send(self, kind: Ask, packed: Packed) -> None:
+    def send(self, kind: int, packed: Packed) -> None:
         self._receipts.clear()
         self.answer.clear()
         self._write(kind, packed)
@@ -176,7 +181,7 @@ class WorkersEnd(Link):
         self._request.clear()
         return self.kind
 
-    def reply(self, kind: Told, packed: Packed) -> None:
+    def reply(self, kind: int, packed: Packed) -> None:
         self._write(kind, packed)
         self.answer.ring([])
 

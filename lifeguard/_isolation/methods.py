@@ -6,8 +6,8 @@ that gives an awaitable or a generator must return at once, or it would block an
 
 import inspect
 import re
-from enum import Enum
 from functools import partialmethod
+from typing import Literal, TypeAlias
 
 # The special methods that a stand-in has if its object does.
 SPECIAL = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
@@ -15,10 +15,7 @@ SPECIAL = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
 _AWAITABLE = re.compile(r"(<class ')?([\w.]+\.)?(Awaitable|Coroutine)\b")
 
 
-class Kind(Enum):
-    PLAIN = "plain"
-    ASYNC = "async"
-    STREAM = "stream"
+Kind: TypeAlias = Literal["plain", "async", "stream"]
 
 
 def methods_of(obj: object) -> dict[str, Kind]:
@@ -33,7 +30,7 @@ def methods_of(obj: object) -> dict[str, Kind]:
         if isinstance(member, partialmethod):
             member = member.func
         if is_method(member):
-            found[name] = Kind.STREAM if name == "__iter__" else kind_of(member)
+            found[name] = "stream" if name == "__iter__" else kind_of(member)
     return found
 
 
@@ -44,11 +41,11 @@ def is_method(value: object) -> bool:
 
 def kind_of(method: object) -> Kind:
     if inspect.iscoroutinefunction(method):
-        return Kind.ASYNC
+        return "async"
     if inspect.isgeneratorfunction(method) or inspect.isasyncgenfunction(method):
-        return Kind.STREAM
+        return "stream"
     try:
         returns = method.__annotations__["return"]
     except Exception:  # it has none, or from Python 3.14 one that cannot be evaluated
-        return Kind.PLAIN
-    return Kind.ASYNC if _AWAITABLE.match(str(returns)) else Kind.PLAIN
+        return "plain"
+    return "async" if _AWAITABLE.match(str(returns)) else "plain"

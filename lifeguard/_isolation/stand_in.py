@@ -111,10 +111,10 @@ class _Method:
         stand_in, name, kind = self._stand_in, self.__name__, self._kind
         pool = stand_in._lifeguard_pool
         if name in pool.gave_awaitables and on_event_loop() and not pool.line.has_free_worker():
-            kind = Kind.ASYNC  # the worker may be waiting for a task on this very loop
-        if kind is Kind.PLAIN:
+            kind = "async"  # the worker may be waiting for a task on this very loop
+        if kind == "plain":
             return _call(stand_in, Ask.CALL, name, args, kwargs)
-        if kind is Kind.ASYNC:
+        if kind == "async":
             return _acall(stand_in, name, args, kwargs)
         call = Call(pool, name)
         return or_else(partial(_open_stream, stand_in, call, (name, args, kwargs)), call.stop)
@@ -123,9 +123,9 @@ class _Method:
         return f"<method {self.__name__} of {self._stand_in!r}>"
 
 
-def _call(stand_in: StandIn, request: Ask, name: str, args: object, kwargs: object) -> Any:
+def _call(stand_in: StandIn, request: int, name: str, args: object, kwargs: object) -> Any:
     pool = stand_in._lifeguard_pool
-    call = Call(pool, name, request is Ask.READ)
+    call = Call(pool, name, request == Ask.READ)
     try:
         call.admit(stand_in._lifeguard_lease)
         told, value = call.step(request, call.pack((name, args, kwargs)))

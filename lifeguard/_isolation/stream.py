@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
 from .._errors import CallCancelledError
 from .._platform.interrupts import or_else
+from .._platform.stdlib import unbroken_entry
 from .call import Answer, Call
 from .link import Ask, Told
 from .values import Packed
@@ -21,15 +22,23 @@ class Stream(Generator[Any, Any, Any], AsyncGenerator[Any, Any]):
     is dropped or is stopped. One that was stopped says so, and never just seems to be complete.
     """
 
+    _stop: Callable[[], object] = bool  # in case Ctrl-C cuts `__init__` short
+
     def __init__(self, call: Call, opening: Packed | None) -> None:
         """`opening` is the request that makes the generator, if that has yet to be sent."""
-        self._call, self._opening = call, opening
+        self._call, self._opening, self._stop = call, opening, call.stop
         self._is_finished = False
         self._reader: dict[None, object] = {}
         call.note_reader()
 
+    @unbroken_entry
     def __del__(self) -> None:
-        self._call.stop()
+        """Nothing else would free the worker, so Ctrl-C must not skip this."""
+        try:
+            self._stop()
+        except BaseException:
+            self._stop()
+            raise
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a stream cannot be copied or pickled")
@@ -83,7 +92,7 @@ class Stream(Generator[Any, Any, Any], AsyncGenerator[Any, Any]):
             self._note((Told.RAISED, None))
             raise
 
-    def _requests(self, step: str, args: tuple[Any, ...]) -> list[tuple[Ask, Packed]]:
+    def _requests(self, step: str, args: tuple[Any, ...]) -> list[tuple[int, Packed]]:
         """What to send for this step. The step must end with `_note`."""
         if self._is_finished and step == "throw":
             raise args[0]

@@ -5,7 +5,9 @@ what `__main__` defines by name, though the other process has another `__main__`
 those.
 """
 
+import copyreg
 import pickle
+import sys
 import traceback
 from collections.abc import Callable
 from types import CodeType
@@ -19,6 +21,8 @@ _LARGEST_FRAME = 1 << 18  # a larger piece is one string of bytes, and holds no 
 
 
 class _Pieces(list[Any]):
+    """A file for a pickler, which writes each large string as it is."""
+
     write = list.append
 
 
@@ -42,10 +46,23 @@ def pack_result(value: object) -> Packed:
     return packed
 
 
-def _pack(pickler: Any, value: object, protocol: int) -> Packed:
-    pieces, buffers = _Pieces(), list[pickle.PickleBuffer]()
-    pickler(pieces, protocol, buffer_callback=buffers.append if protocol == 5 else None).dump(value)
+def _pack(kind: Any, value: object, protocol: int) -> Packed:
+    pieces = _Pieces()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = kind(pieces, protocol, buffer_callback=buffers.append if protocol == 5 else None)
+    numpy: Any = sys.modules.get("numpy")
+    if protocol == 5 and kind is pickle.Pickler and hasattr(numpy, "ndarray"):
+        pickler.dispatch_table = {numpy.ndarray: _reduce_array, **copyreg.dispatch_table}
+    pickler.dump(value)
     return pieces, buffers
+
+
+def _reduce_array(array: Any) -> Any:
+    """numpy pickles a whole dtype with each array, which is most of the cost of a small call."""
+    dtype = array.dtype
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
+        return type(array), (array.shape, dtype.char, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(5)
 
 
 def frozen(packed: Packed) -> Packed:

@@ -16,7 +16,7 @@ import sys
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._calls.request import Deadline
@@ -31,7 +31,7 @@ from .values import Packed, capture, pack, pack_result
 if TYPE_CHECKING:
     from .loop import Loop
 
-Reply = tuple[Told, Packed]
+Reply = tuple[int, Packed]
 
 # Not empty while this process is a worker that is importing what its factory refers to.
 loading: list[None] = []
@@ -137,14 +137,11 @@ class Worker:
             result = member(*args, **kwargs)
             if name == "__iter__":
                 result = (item for item in result)
-            if type(result) not in _DATA:
-                if isinstance(result, Generator | AsyncGenerator):
-                    return self._stream(result)
-                if isinstance(result, Awaitable):
-                    return self._await(result)
+            if _runs_later(type(result)):  # type: ignore[arg-type]
+                return (self._await if isinstance(result, Awaitable) else self._stream)(result)
             return Told.RETURNED, _result(result)
 
-    def _await(self, awaitable: Awaitable[object]) -> Reply:
+    def _await(self, awaitable: Any) -> Reply:
         self._link.reply(Told.AWAITABLE, NOTHING)
         if self._link.receive() == Ask.RESUME:
             return Told.RETURNED, _result(self._finished(awaitable))
@@ -181,7 +178,9 @@ class Worker:
         return self._loop.run(function, self._deadline if may_stop else Deadline(None))
 
 
-_DATA = frozenset({type(None), bool, bytes, dict, float, int, list, str, tuple})
+@lru_cache(256)
+def _runs_later(kind: type) -> bool:
+    return issubclass(kind, Generator | AsyncGenerator | Awaitable)
 
 
 def _arguments(link: Link) -> Any:

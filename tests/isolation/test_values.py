@@ -181,7 +181,7 @@ def test_a_script_needs_no_main_guard_and_its_classes_come_back_as_they_were():
 def test_importing_lifeguard_imports_none_of_it_and_a_missing_package_names_the_extra():
     lines = run_clean("""
         import sys, lifeguard
-        print([name for name in ("cloudpickle", "psutil", "pickle", "mmap") if name in sys.modules])
+        print(sorted({"cloudpickle", "psutil", "pickle", "select"} & sys.modules.keys()))
         sys.modules["numpy"] = None
         with lifeguard.isolate(dict) as table:
             print(table.get(1, b"no numpy"))

@@ -11,14 +11,13 @@ import posix
 import select
 import signal
 from contextlib import suppress
-from math import ceil
 
 from ..._platform.stdlib import unpatched
 from .command import Command
 
 _poll = unpatched("select", "poll")
 _RING = (1).to_bytes(8, "little")
-_LONGEST_SLEEP = 3600.0  # seconds
+_FOR_EVER = 2e6  # seconds; more would overflow
 _DUMP = signal.SIGUSR2
 
 
@@ -82,8 +81,8 @@ class Watch:
             self._poll.register(fd, select.POLLIN)
 
     def wait(self, seconds: float) -> dict[int, int]:
-        """Those that are ready, as keys."""
-        return dict(self._poll.poll(ceil(1000 * max(0.0, min(seconds, _LONGEST_SLEEP)))))
+        """Those that are ready, as keys. The time must not be negative."""
+        return dict(self._poll.poll(1000 * seconds if seconds < _FOR_EVER else None))
 
 
 class Memory:

@@ -65,6 +65,10 @@ class Description:
     def __repr__(self) -> str:
         return self._text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that it can leave an isolated session. Pickle's own way would believe `__class__`."""
+        return object.__new__, (type(self),), vars(self)
+
 
 class Subgraph(Description):
     def __init__(self, original: Any) -> None:
