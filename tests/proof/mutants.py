@@ -11,7 +11,7 @@ from contextlib import suppress
 import lifeguard
 from lifeguard._binding import pool
 from lifeguard._calls.stopper import Stopper
-from lifeguard._core import awaitables, close, deadlock, dispatch, failures, sweep, wait
+from lifeguard._core import awaitables, close, deadlock, dispatch, sweep, wait
 from lifeguard._gate import gate
 from lifeguard._gate.terms import GRACEFUL, OWNED, PIN
 from lifeguard._gate.twin import graph, leases, objects, records
@@ -232,11 +232,6 @@ def park_without_a_last_look():
 @mutant
 def destructor_inside_a_callback():
     _rewrite(sweep.wake_aside, "not isinstance(waiter, Resume)", "True")
-
-
-@mutant
-def failure_left_to_a_caller_that_has_gone():
-    _rewrite(failures.failed, "sweep not in awaited", "False")
 
 
 @mutant

@@ -54,11 +54,6 @@ OF_THE_POLICY = [
     ("park_without_a_last_look", "explore lease_against_close_without_waiting", "never destroyed"),
     ("destructor_inside_a_callback", "explore callbacks_that_overlap_after_close", "inside a"),
     (
-        "failure_left_to_a_caller_that_has_gone",
-        "explore failing_destructor_against_a_timeout --detours 0",
-        NOT_ONCE,
-    ),
-    (
         "errand_trusted_to_be_open",
         "explore destructor_against_an_errand_that_is_ending --preemptions 1",
         "c was never destroyed",

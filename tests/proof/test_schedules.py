@@ -90,10 +90,10 @@ DEPTHS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("depth", DEPTHS)
-@pytest.mark.parametrize("half", range(2))
-def test_in_depth(depth, half):
+@pytest.mark.parametrize("third", range(3))
+def test_in_depth(depth, third):
     names, bounds, gate = DEPTHS[depth]
-    explore(names[half::2], bounds, gate)
+    explore(names[third::3], bounds, gate)
 
 
 @pytest.mark.slow
