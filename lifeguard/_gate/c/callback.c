@@ -7,19 +7,23 @@
 
 /* Guarded calls ----------------------------------------------------------------------------- */
 
-/* Not on the C stack, which a switch of greenlets overwrites. Only its own thread touches it. */
+/* Not on the C stack, which a switch of greenlets overwrites. */
 typedef struct {
     Link link;
     PyObject *holder; /* borrowed */
     PyObject *caught; /* a list, made when it is first asked for */
 } Running;
 
-static THREAD_LOCAL Link running; /* oldest first */
-
-/* One record is kept for the next call, where the GIL protects it. */
+/* The calls, oldest first. With the GIL all threads share one ring, which is quicker to reach than
+ * a thread's own, and one record is kept for the next call. */
+#ifdef Py_GIL_DISABLED
+static THREAD_LOCAL Link running;
+#else
+static Link running;
+#endif
 static Running *spare;
 
-static Running *
+static inline Running *
 new_running(void)
 {
     Running *call = spare;
@@ -30,7 +34,7 @@ new_running(void)
     return call;
 }
 
-static void
+static inline void
 free_running(Running *call)
 {
 #ifndef Py_GIL_DISABLED

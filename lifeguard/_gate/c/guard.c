@@ -9,6 +9,7 @@ typedef struct {
     vectorcallfunc vectorcall;
     PyObject *function, *slowly, *first, *dict, *weak_references;
     Py_ssize_t declared; /* only a hint to ask `slowly`, so threads may race on it */
+    int counts_depth;    /* Python does, for a function with no vectorcall such as ctypes' */
 } Guard;
 
 /* The twin of `find_handle` in the core. Stores a new reference or NULL. */
@@ -20,7 +21,7 @@ find_handle(PyObject *object, PyObject **handle)
         PyFloat_CheckExact(object)) {
         return 0;
     }
-    if (PyObject_TypeCheck(object, &HandleType)) {
+    if (Py_TYPE(object)->tp_base == &HandleType || PyObject_TypeCheck(object, &HandleType)) {
         *handle = Py_NewRef(object);
         return 0;
     }
@@ -125,10 +126,15 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
             Py_DECREF(handle);
         }
     }
-    if (is_plain && !failed && !(failed = Py_EnterRecursiveCall(" in a guarded function"))) {
+    if (is_plain && !failed && self->counts_depth) {
+        failed = Py_EnterRecursiveCall(" in a guarded function");
+    }
+    if (is_plain && !failed) {
         size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
         result = call_catching(holder, self->function, values + 1, offered, keywords);
-        Py_LeaveRecursiveCall();
+        if (self->counts_depth) {
+            Py_LeaveRecursiveCall();
+        }
         if (result != NULL && taken > 0 && may_be_lazy(result) &&
             status_of(POLICY("check_result", "(O)", result)) < 0) {
             Py_CLEAR(result);
@@ -156,6 +162,7 @@ guard_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
     if (self != NULL) {
         self->vectorcall = (vectorcallfunc)guard_call;
         self->function = Py_NewRef(function);
+        self->counts_depth = PyType_HasFeature(Py_TYPE(function), Py_TPFLAGS_HAVE_VECTORCALL);
         self->slowly = Py_NewRef(slowly);
         self->first = Py_NewRef(first);
     }
