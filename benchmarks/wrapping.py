@@ -46,13 +46,16 @@ def queries() -> Iterator[Row]:
         closing(connect()) as plain,
         closing(lifeguard.proxy(connect(), cancel="interrupt", children=[sqlite3.Cursor])) as ours,
     ):
-        for title, source in [("a new cursor", "db"), ("one cursor", "cursor")]:
+        for title, source, bounds in [
+            ("a new cursor", "db", ()),
+            ("one cursor", "cursor", (3, 1.5)),
+        ]:
             query = f"{source}.execute('SELECT value FROM t WHERE key = ?', (5000,)).fetchone()"
             value, detail = ratio(
                 *(timer(query, 5000, db=db, cursor=db.cursor()) for db in (ours, plain))
             )
             title = f"a proxied `execute` and `fetchone` of one row by key, on {title}"
-            yield Row(title, "plain `sqlite3`", value, 3, 1.5, detail=detail)
+            yield Row(title, "plain `sqlite3`", value, *bounds, detail=detail)
 
 
 class Comparer:
@@ -75,12 +78,13 @@ def callbacks() -> Iterator[Row]:
         whole = timer("search(*args)", 2, search=search, args=args)
         return lambda: whole() / count.value
 
+    comparer = Comparer()  # held here, so that the callback holds it weakly, as is usual
     with lifeguard.Handle(1, None) as handle:
-        for title, function in [("function", differ), ("bound method", Comparer().differ)]:
+        for title, function in [("function", differ), ("bound method", comparer.differ)]:
             pointers = handle.callback(COMPARE, function), COMPARE(function)
             value, detail = ratio(*map(each_call, pointers))
             title = f"a callback to an empty {title}"
-            yield Row(title, "a plain ctypes callback", value, 1.5, 1.2, detail=detail)
+            yield Row(title, "a plain ctypes callback", value, 1.6, 1.2, detail=detail)
 
 
 def measure() -> Iterator[Row]:

@@ -10,6 +10,7 @@ from .._platform.stdlib import CtypesFunction
 from . import cffi_objects
 from .arguments import check_function
 from .node import find_handle, release_all
+from .options import DropAware
 from .pointers import call_whole, declared_arguments, taking_whole, whole, whole_arguments
 from .policy import cut_off, lease_without_lock
 from .results import check_result
@@ -38,6 +39,8 @@ def as_destructor(function: Any, arguments: int) -> tuple[Callable[..., object],
     """Check a destructor that may be C. Returns what to call, and its Library if it has one."""
     if type(function) is gate.Guard and function._declared >= arguments:
         return function, function._first or library_of(function)
+    if isinstance(function, DropAware):  # ours, and made for each child of a proxy
+        return function, None
     check_function("destroy", function)
     return taking_whole(function, arguments), library_of(function)
 

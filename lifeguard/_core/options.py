@@ -45,6 +45,9 @@ class DropAware:
 
     __slots__ = ()
 
+    def __call__(self, value: Any) -> None:
+        raise NotImplementedError
+
     def dropped(self) -> None:
         raise NotImplementedError
 

@@ -15,6 +15,7 @@ from contextlib import closing
 from fractions import Fraction
 from operator import itemgetter, methodcaller
 
+import cffi
 import pytest
 
 import lifeguard
@@ -287,6 +288,15 @@ def test_the_destructor_waits_for_a_buffer(device, log, make):
     device.close()
     memory[1] = 9
     assert list(buffer) == [7, 9] and log == []
+    del buffer
+    assert log == ["device"]
+
+
+def test_the_destructor_waits_for_a_buffer_of_cffi(device, log):
+    ffi = cffi.FFI()
+    buffer = device.run(ffi.buffer, ffi.new("char[]", b"ab"))
+    device.close()
+    assert buffer[:2] == b"ab" and log == []
     del buffer
     assert log == ["device"]
 
@@ -629,6 +639,28 @@ def test_async_with_waits_for_calls_and_frees_once_before_the_owner(log):
     until(lambda: owner.destroyed)
     client.close()
     assert log == ["call", "client", "owner"]
+
+
+def test_async_with_that_cannot_wait_or_may_not_have_closed_loses_no_close(log):
+    class Client(Part):
+        async def __aenter__(self):
+            return self
+
+        async def __aexit__(self, *_):
+            self.log.append("exit")
+
+    async def main():
+        async with proxy(Client("in doubt", log)) as client:
+            pass
+        await client.aclose()
+        client = proxy(Client("leased", log))
+        with client.handle.lease():
+            async with client:
+                pass
+        await client.aclose()
+
+    asyncio.run(main())
+    assert log == ["exit", "in doubt", "leased"]
 
 
 def test_with_on_a_database_is_still_a_transaction():

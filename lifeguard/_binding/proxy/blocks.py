@@ -15,6 +15,7 @@ Where blocks are nested, a doubtful guess closes only at the outermost.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -103,7 +104,13 @@ def leaving(forward: Callable[..., Any], guess: Meaning) -> Callable[..., Any]:
 
 
 def leaving_async(forward: Callable[..., Any], guess: Meaning) -> Callable[..., Any]:
-    """A destructor cannot await, so it hands the object over. If it comes too late, it closes."""
+    """A destructor cannot await, so it hands the object to the task, which may stop waiting:
+
+    destructor   hands the object over, then looks whether the task is waiting
+    task         stops waiting, then looks for the object
+
+    At least one of them finds it, and only one can take it. The destructor then just closes it.
+    """
 
     async def leave(self: Any, *exc_info: object) -> object:
         member = self._lifeguard_member
@@ -119,16 +126,25 @@ def leaving_async(forward: Callable[..., Any], guess: Meaning) -> Callable[..., 
                 _check_skipped(self, guess)
             return False
         handed: list[Any] = []
+        is_waiting = True
+
+        def free(obj: Any) -> None:
+            handed.append(obj)
+            if not is_waiting:
+                for late in _taken(handed):
+                    getattr(late, member.close)()
+
+        result = None
         with _keeping_owner(self):
-            member.free = handed.append
+            member.free = free
             try:
                 await self.handle.aclose()
             finally:
-                member.free = None
-                if handed:
-                    with member.sparing_children(), _Ending(member, handed[0], guess):
-                        handed[0] = await handed[0].__aexit__(*exc_info)
-        return any(handed)
+                is_waiting = False
+                for obj in _taken(handed):
+                    with member.sparing_children(), _Ending(member, obj, guess):
+                        result = await obj.__aexit__(*exc_info)
+        return result
 
     return leave
 
@@ -212,17 +228,37 @@ def _keeping_owner(proxy: Any) -> Any:
 
 
 def closing(name: str) -> Callable[..., None]:
+    @functools.wraps(Closeable.close)
     def close(self: Any, **options: Any) -> None:
-        blocks = self._lifeguard_member.blocks
-        if blocks is not None and not self.handle.closed:
-            blocks.closer = current_holder().stack
+        _note_closer(self)
         Closeable.close(self, **options)
-        if blocks is not None and blocks.in_doubt:
-            with _keeping_owner(self):
-                for obj in _taken(blocks.in_doubt):
-                    getattr(obj, name)()
+        _close_if_in_doubt(self, name)
 
     return close
+
+
+def closing_async(name: str) -> Callable[..., Any]:
+    @functools.wraps(Closeable.aclose)
+    async def aclose(self: Any, **options: Any) -> None:
+        _note_closer(self)
+        await Closeable.aclose(self, **options)
+        _close_if_in_doubt(self, name)
+
+    return aclose
+
+
+def _note_closer(proxy: Any) -> None:
+    blocks = proxy._lifeguard_member.blocks
+    if blocks is not None and not proxy.handle.closed:
+        blocks.closer = current_holder().stack
+
+
+def _close_if_in_doubt(proxy: Any, name: str) -> None:
+    blocks = proxy._lifeguard_member.blocks
+    if blocks is not None and blocks.in_doubt:
+        with _keeping_owner(proxy):
+            for obj in _taken(blocks.in_doubt):
+                getattr(obj, name)()
 
 
 def _taken(items: list[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
+from ..._core import cffi_objects
 from ..._core.view import exporter_at
 
 _BF_GETBUFFER = 1  # the number of a type's slot
@@ -33,7 +34,11 @@ def is_buffer(kind: type) -> bool:
 
 def may_borrow(kind: type) -> bool:
     """Whether `guard` knows this type."""
-    return kind is memoryview or issubclass(kind, _CTYPES) or _is_array(kind)
+    return kind is memoryview or issubclass(kind, _CTYPES) or _is_array(kind) or _is_cffi(kind)
+
+
+def _is_cffi(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) == ("_cffi_backend", "buffer")
 
 
 def _is_array(kind: type) -> bool:
@@ -51,6 +56,9 @@ def guard(result: Any, handle: Any, proxied: Container[int]) -> Any:
         return copy
     if isinstance(result, memoryview):
         return _guard_memoryview(result, handle)
+    if _is_cffi(type(result)):
+        ffi = cffi_objects.backend().FFI()
+        return ffi.buffer(ffi.from_buffer(_guard_memoryview(memoryview(result), handle)))
     exporter = exporter_at(handle, 0, 0, result)
     array = sys.modules["numpy"].asarray(_Described(result.__array_interface__, exporter))
     array = array.view(result.dtype, type(result))
@@ -77,7 +85,7 @@ def _is_borrowed(memory: Any, proxied: Container[int]) -> bool:
                 return False
             memory = memory._b_base_
         else:
-            return hasattr(memory, "close") or type(memory).__module__ == "_cffi_backend"
+            return hasattr(memory, "close") or _is_cffi(type(memory))
     return True
 
 

@@ -134,6 +134,7 @@ def closeable_class(
     if close is not None:
         for name in "close", *_names_of(kind, close):
             members[name] = blocks.closing(close)
+        members["aclose"] = blocks.closing_async(close)
         for enter, leave, leaving in [
             ("__enter__", "__exit__", blocks.leaving),
             ("__aenter__", "__aexit__", blocks.leaving_async),

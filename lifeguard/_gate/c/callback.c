@@ -5,49 +5,16 @@
 
 #define MOST_ON_STACK 8
 
-/* Guarded calls ----------------------------------------------------------------------------- */
-
-/* Not on the C stack, which a switch of greenlets overwrites. */
 typedef struct {
-    Link link;
-    PyObject *holder; /* borrowed */
-    PyObject *caught; /* a list, made when it is first asked for */
-} Running;
-
-/* The calls, oldest first. With the GIL all threads share one ring, which is quicker to reach than
- * a thread's own, and one record is kept for the next call. */
-#ifdef Py_GIL_DISABLED
-static THREAD_LOCAL Link running;
-#else
-static Link running;
-#endif
-static Running *spare;
-
-static inline Running *
-new_running(void)
-{
-    Running *call = spare;
-    if (call == NULL) {
-        return PyMem_Malloc(sizeof(Running));
-    }
-    spare = NULL;
-    return call;
-}
-
-static inline void
-free_running(Running *call)
-{
-#ifndef Py_GIL_DISABLED
-    if (spare == NULL) {
-        spare = call;
-        return;
-    }
-#endif
-    PyMem_Free(call);
-}
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    PyObject *function; /* under the node's mutex; the rest are fixed */
+    PyObject *instance, *pin, *report, *fallback, *usual, *check;
+    Node *node;
+} Callback;
 
 /* Takes the error that is set. */
-static PyObject *
+PyObject *
 take_exception(void)
 {
     Error error = set_aside();
@@ -59,85 +26,6 @@ take_exception(void)
     Py_XDECREF(error.traceback);
     return error.value;
 }
-
-PyObject *
-call_catching(PyObject *holder, PyObject *function, PyObject *const *args, size_t count,
-              PyObject *keywords)
-{
-    Link *ring = &running;
-    Running *call = new_running();
-    if (call == NULL) {
-        return PyErr_NoMemory();
-    }
-    if (ring->next == NULL) {
-        ring_clear(ring);
-    }
-    call->holder = holder;
-    call->caught = NULL;
-    ring_append(ring, &call->link);
-    PyObject *result = PyObject_Vectorcall(function, args, count, keywords);
-    PyObject *caught = call->caught;
-    ring_remove(&call->link);
-    free_running(call);
-
-    if (caught != NULL && PyList_GET_SIZE(caught) > 0) {
-        PyObject *own = result ? Py_NewRef(Py_None) : take_exception();
-        Py_CLEAR(result);
-        PyObject *error = POLICY("error_to_raise", "OO", caught, own);
-        Py_DECREF(own);
-        if (error != NULL) {
-            PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
-        }
-    }
-    Py_XDECREF(caught);
-    return result;
-}
-
-static PyObject *
-catching(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count, PyObject *keywords)
-{
-    if (check_arguments("O", args, count > 0) < 0) {
-        return NULL;
-    }
-    PyObject *holder = current_holder();
-    PyObject *result = holder ? call_catching(holder, args[0], args + 1, count - 1, keywords) : NULL;
-    Py_XDECREF(holder);
-    return result;
-}
-
-static PyObject *
-caught_here(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
-{
-    PyObject *holder = current_holder(), *fresh = holder ? PyList_New(0) : NULL;
-    PyObject *found = fresh ? Py_None : NULL;
-    for (Link *at = running.previous; found == Py_None && at && at != &running; at = at->previous) {
-        Running *call = ITEM(Running, link, at);
-        if (shares_stack(call->holder, holder)) {
-            call->caught = call->caught ? call->caught : Py_NewRef(fresh);
-            found = call->caught;
-        }
-    }
-    Py_XINCREF(found);
-    Py_XDECREF(fresh);
-    Py_XDECREF(holder);
-    return found;
-}
-
-PyMethodDef callback_functions[] = {
-    {"catching", METHOD(catching), METH_FASTCALL | METH_KEYWORDS, NULL},
-    {"caught_here", METHOD(caught_here), METH_NOARGS, NULL},
-    {0},
-};
-
-/* Callback ---------------------------------------------------------------------------------- */
-
-typedef struct {
-    PyObject_HEAD
-    vectorcallfunc vectorcall;
-    PyObject *function; /* under the node's mutex; the rest are fixed */
-    PyObject *instance, *pin, *report, *fallback, *usual, *check;
-    Node *node;
-} Callback;
 
 /* Stores a pin or NULL, and with a pin the function or NULL. */
 static int

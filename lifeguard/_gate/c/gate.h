@@ -320,9 +320,11 @@ Node *node_of(Handle *handle);
 
 /* callback.c -------------------------------------------------------------------------------- */
 
-PyObject *call_catching(PyObject *holder, PyObject *function, PyObject *const *args, size_t count,
-                        PyObject *keywords);
-extern PyMethodDef callback_functions[];
+PyObject *take_exception(void);
+
+/* guard.c ----------------------------------------------------------------------------------- */
+
+extern PyMethodDef guard_functions[];
 
 /* ctrl_c.c ---------------------------------------------------------------------------------- */
 

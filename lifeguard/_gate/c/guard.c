@@ -4,6 +4,127 @@
 
 #define MOST_ARGUMENTS 24
 
+/* The calls that are running, for `../twin/callback.py`'s `catching` ------------------------ */
+
+/* Not on the C stack, which a switch of greenlets overwrites. */
+typedef struct {
+    Link link;
+    PyObject *holder; /* borrowed */
+    PyObject *caught; /* a list, made when it is first asked for */
+} Running;
+
+/* The calls, oldest first. With the GIL all threads share one ring, which is quicker to reach than
+ * a thread's own, and one record is kept for the next call. */
+#ifdef Py_GIL_DISABLED
+static THREAD_LOCAL Link running;
+#else
+static Link running = {&running, &running};
+#endif
+static Running *spare;
+
+static inline Running *
+new_running(void)
+{
+    Running *call = spare;
+    if (call == NULL) {
+        return PyMem_Malloc(sizeof(Running));
+    }
+    spare = NULL;
+    return call;
+}
+
+static inline void
+free_running(Running *call)
+{
+#ifndef Py_GIL_DISABLED
+    if (spare == NULL) {
+        spare = call;
+        return;
+    }
+#endif
+    PyMem_Free(call);
+}
+
+/* Takes both references. With no result, the function has raised. */
+static Py_NO_INLINE PyObject *
+raise_caught(PyObject *caught, PyObject *result)
+{
+    if (PyList_GET_SIZE(caught) > 0) {
+        PyObject *own = result ? Py_NewRef(Py_None) : take_exception();
+        Py_CLEAR(result);
+        PyObject *error = POLICY("error_to_raise", "OO", caught, own);
+        Py_DECREF(own);
+        if (error != NULL) {
+            PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+        }
+    }
+    Py_DECREF(caught);
+    return result;
+}
+
+static inline Py_ALWAYS_INLINE PyObject *
+call_catching(PyObject *holder, PyObject *function, PyObject *const *args, size_t count,
+              PyObject *keywords)
+{
+    Link *ring = &running;
+    Running *call = new_running();
+    if (call == NULL) {
+        return PyErr_NoMemory();
+    }
+#ifdef Py_GIL_DISABLED
+    if (ring->next == NULL) {
+        ring_clear(ring);
+    }
+#endif
+    call->holder = holder;
+    call->caught = NULL;
+    ring_append(ring, &call->link);
+    PyObject *result = PyObject_Vectorcall(function, args, count, keywords);
+    PyObject *caught = call->caught;
+    ring_remove(&call->link);
+    free_running(call);
+
+    return caught == NULL ? result : raise_caught(caught, result);
+}
+
+static PyObject *
+catching(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    if (check_arguments("O", args, count > 0) < 0) {
+        return NULL;
+    }
+    PyObject *holder = current_holder();
+    PyObject *result = holder ? call_catching(holder, args[0], args + 1, count - 1, keywords) : NULL;
+    Py_XDECREF(holder);
+    return result;
+}
+
+static PyObject *
+caught_here(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    PyObject *holder = current_holder(), *fresh = holder ? PyList_New(0) : NULL;
+    PyObject *found = fresh ? Py_None : NULL;
+    for (Link *at = running.previous; found == Py_None && at && at != &running; at = at->previous) {
+        Running *call = ITEM(Running, link, at);
+        if (shares_stack(call->holder, holder)) {
+            call->caught = call->caught ? call->caught : Py_NewRef(fresh);
+            found = call->caught;
+        }
+    }
+    Py_XINCREF(found);
+    Py_XDECREF(fresh);
+    Py_XDECREF(holder);
+    return found;
+}
+
+PyMethodDef guard_functions[] = {
+    {"catching", METHOD(catching), METH_FASTCALL | METH_KEYWORDS, NULL},
+    {"caught_here", METHOD(caught_here), METH_NOARGS, NULL},
+    {0},
+};
+
+/* Guard ------------------------------------------------------------------------------------- */
+
 typedef struct {
     PyObject_HEAD
     vectorcallfunc vectorcall;
@@ -113,8 +234,9 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
     Lease *leases[MOST_ARGUMENTS + 1];
     PyObject *holder = current_holder();
     int is_plain = total <= MOST_ARGUMENTS, failed = holder == NULL;
+    values[0] = Py_None;
 
-    for (Py_ssize_t i = 0; is_plain && !failed && i <= total; i++) {
+    for (Py_ssize_t i = self->first == Py_None; is_plain && !failed && i <= total; i++) {
         PyObject *handle;
         values[i] = i ? args[i - 1] : self->first;
         failed = find_handle(values[i], &handle) < 0;

@@ -102,7 +102,7 @@ PyInit__c(void)
     PyTypeObject *types[] = {&NodeType, &LockType, &LeaseType, &HandleType, &GuardType,
                              &CallbackType};
     PyMethodDef *tables[] = {graph_functions, lease_functions, object_functions,
-                             callback_functions};
+                             guard_functions};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); i++) {
         if (PyModule_AddType(module, types[i]) < 0) {
             Py_CLEAR(module);
