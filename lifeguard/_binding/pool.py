@@ -23,9 +23,10 @@ from .._core.log import log
 from .._core.options import Dispatcher
 from .._core.process import process
 from .._gate import Lease
+from .._gate.holder import Holder
 from .._platform import os_threads
 from .._platform.interrupts import or_else, whole
-from .._platform.stdlib import SimpleQueue, get_ident, sleep
+from .._platform.stdlib import SafeFuture, SimpleQueue, get_ident, sleep
 from .._platform.threads import start_dedicated
 
 P = ParamSpec("P")
@@ -41,7 +42,7 @@ class _Workers(Dispatcher):
         self._joins: list[Callable[[], object]] = []
         self._os_threads: list[os_threads.OSThread | None] = []
         self._pid = process.pid
-        self.running: set[int] = set()  # the threads that are in a task
+        self.running: dict[int, Holder] = {}  # the threads that are in a task, by ident
 
     def start(self, count: int, name: str) -> None:
         for index in range(count):
@@ -71,8 +72,9 @@ class _Workers(Dispatcher):
         self._queue.put(work)
         return True
 
-    def is_stuck(self) -> bool:
-        return len(self.running) >= len(self._idents)
+    def occupants(self) -> list[Holder]:
+        running = self.running.copy()
+        return list(running.values()) if len(running) >= len(self._idents) else []
 
     def has_queue(self) -> bool:
         return not self._queue.empty()
@@ -88,7 +90,7 @@ class _Workers(Dispatcher):
         self._queue.put(None)
 
 
-class _Task(Future[R]):
+class _Task(SafeFuture[R]):
     """A future whose lease on the pool ends when it is cancelled, or when it has run."""
 
     _lease: Lease[Any] | None = None
@@ -113,7 +115,7 @@ class _Task(Future[R]):
         pin = leases.pin(self._lease)
         assert pin is not None
         try:
-            workers.running.add(get_ident())
+            workers.running[get_ident()] = leases.current_holder()
             self._lease.__enter__()  # this thread is now the holder
             try:
                 settle = partial(self.set_result, call())
@@ -127,7 +129,7 @@ class _Task(Future[R]):
                 self._courier.deliver(settle)
         finally:
             pin.release()
-            workers.running.discard(get_ident())
+            workers.running.pop(get_ident(), None)
             self = settle = None  # type: ignore[assignment]  # a traceback may hold this frame
 
 

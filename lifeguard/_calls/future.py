@@ -7,12 +7,13 @@ from contextvars import Context
 from typing import Any
 
 from .._platform.interrupts import or_else
+from .._platform.stdlib import SafeFuture
 from .hub import Courier, find_courier
 from .job import Job, queues
 from .running import Function
 
 
-class CallFuture(Future[Any]):
+class CallFuture(SafeFuture[Any]):
     _job: Job | None = None  # None once it is done
 
     def cancel(self) -> bool:

@@ -25,7 +25,7 @@ class Stopper(Repeater):
         self._lock = RLock()  # held during an attempt, and protects `_cancel`
         self._cancel: Callable[[], object] | None = cancel  # None once it has ended
         self._lease = lease
-        self.failure: Exception | None = None  # what the latest attempt raised
+        self.failure: BaseException | None = None  # what the latest attempt raised
 
     def is_wanted(self) -> bool:
         return self._cancel is not None
@@ -40,10 +40,12 @@ class Stopper(Repeater):
         try:
             self._cancel()
             self.failure = None
-        except Exception as error:
-            if self.failure is None:  # say so now, as the function may never return
+        except (Exception, SystemExit) as error:
+            is_news, self.failure = self.failure is None, error
+            if is_news and isinstance(error, SystemExit):  # it may be a signal handler's
+                raise
+            if is_news:  # say so now, as the function may never return
                 log(f"cancel= failed to stop the run of {name_of(self._lease)!r}", error)
-            self.failure = error
 
     def end(self) -> None:
         """Wait for an attempt that has begun, and allow no other."""

@@ -28,9 +28,9 @@ from .cancel import cancel_closed
 from .collector import in_collector
 from .deadlock import Blockers
 from .failures import Failure, awaited, is_interrupted, raise_failures, settle_failures
-from .holders import IsMine, bound, describe, is_in_the_way, stands_still
+from .holders import IsMine, bound, describe, is_in_the_way, places_needed, stands_still
 from .log import log
-from .node import Node, owned
+from .node import Node, acting, owned
 from .process import process
 from .sweep import Obstacle, Sweep, is_busy
 from .wait import STALL, Wait
@@ -55,6 +55,10 @@ def announce(roots: list[Node], cancel: bool) -> None:
 
 
 def run_close(roots: list[Node], reach: int, cancel: bool, wait: bool, timeout: float) -> None:
+    if roots and roots[0].closed and _is_asked_from_within(roots):
+        if cancel:
+            cancel_closed([node for node in owned(roots) if node.calls()])
+        return
     queue: list[Node] = []
     freed: list[Node] = []
     failures: list[Failure] = []
@@ -81,6 +85,16 @@ def run_close(roots: list[Node], reach: int, cancel: bool, wait: bool, timeout: 
     if wait and not in_collector():
         raise_failures(failures)
     settle_failures(failures)
+
+
+def _is_asked_from_within(roots: list[Node]) -> bool:
+    """Whether a destructor is asking for the close that is running it, which will go on after it.
+
+    A new sweep would run the next destructor inside this one, and that one might ask again.
+    """
+    running = {node for node, _ in acting() if node.state == DESTROYING}
+    nodes = list(owned(roots)) if running else []
+    return not running.isdisjoint(nodes) and all(node.closed for node in nodes)
 
 
 def _finish(sweep: Sweep, cancel: bool, wait: bool, timeout: float) -> None:
@@ -197,12 +211,13 @@ class _Closing(Sweeping):
 
     def blockers(self) -> Blockers | None:
         assert self.obstacle is not None
-        _, leases, places = gate.obstacle(self.obstacle.node)
+        _, leases, _ = gate.obstacle(self.obstacle.node)
+        needed = places_needed(self.obstacle.node)
         if not self.obstacle.remains():
             return None
-        if leases or not places:
+        if leases or not needed:
             return Blockers([(1, bound(leases))])
-        return Blockers([(1, bound(place)) for place in places])
+        return Blockers([(1, place) for place in needed[0]])
 
     def timeout_error(self) -> BaseException:
         return self._busy_error(f"is still busy after {self._timeout:g} s")

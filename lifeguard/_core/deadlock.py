@@ -18,7 +18,7 @@ So a cycle counts only if it is found a second time, among the same sleeps, and 
 listed afterwards. Then none of their holders moved while the links were being read.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._gate.holder import Holder
@@ -31,7 +31,7 @@ class Blockers(NamedTuple):
     A part, such as a place in a lock, comes free only if each of its holders moves.
     """
 
-    parts: Sequence[tuple[Any, Iterable[Holder]]]  # each with its weight
+    parts: Iterable[tuple[Any, Iterable[Holder]]]  # each with its weight
     needed: Any = 1
 
 
@@ -101,8 +101,8 @@ def _cycle(first: Sleep, counts: Callable[[Sleep], bool]) -> set[Sleep]:
     queue = [first]
     for sleep in queue:
         blockers = None if sleep in graph else sleep.wait.blockers()
-        if blockers is not None:
-            parts = [(weight, _asleep(holders, counts)) for weight, holders in blockers.parts]
+        parts = None if blockers is None else _parts_unless_enough_move(blockers, counts)
+        if blockers is not None and parts is not None:
             graph[sleep] = parts, blockers.needed
             queue += {other for _, others in parts for other in others}
     if first not in queue[1:]:
@@ -117,6 +117,19 @@ def _cycle(first: Sleep, counts: Callable[[Sleep], bool]) -> set[Sleep]:
     ahead = _reach(first, lambda sleep: links.get(sleep, ()))
     behind = _reach(first, lambda sleep: [other for other in ahead if sleep in links[other]])
     return ahead & behind
+
+
+def _parts_unless_enough_move(blockers: Blockers, counts: Callable[[Sleep], bool]) -> _Parts | None:
+    """None as soon as the holders who are awake will do, as one does in a Limit of thousands."""
+    parts, coming = [], 0
+    for weight, holders in blockers.parts:
+        sleeps = _asleep(holders, counts)
+        parts.append((weight, sleeps))
+        if not sleeps:
+            coming += weight
+        if coming >= blockers.needed:
+            return None
+    return parts
 
 
 def _asleep(holders: Iterable[Holder], counts: Callable[[Sleep], bool]) -> set[Sleep]:

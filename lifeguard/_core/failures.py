@@ -79,6 +79,11 @@ def settle_failures(failures: list[Failure]) -> None:
 def raise_failures(failures: list[Failure]) -> None:
     if is_interrupted(failures):
         settle_failures(failures)
-    text = "; ".join(f"{node.name!r}: {error!r}" for node, error, _ in failures)
+    text = "; ".join(f"{node.name!r}: {_text(error)}" for node, error, _ in failures)
     errors = [failure.error for failure in failures]
     raise DestroyError(f"failed to destroy {text}", errors) from errors[0]
+
+
+def _text(error: BaseException) -> str:
+    """`repr` would escape a nested close's message again, and so double it at each level."""
+    return str(error) if isinstance(error, DestroyError) else repr(error)

@@ -56,6 +56,18 @@ def bound(holds: Iterable[Hold]) -> list[Holder]:
     return [holder for holder, is_bound in holds if is_bound and holder is not None]
 
 
+def places_needed(node: Node) -> list[list[list[Holder]]]:
+    """What a node's destructor has to get besides the node, where that is full just now.
+
+    It needs a thread of its pool and a place in its lock. Each is a list of places with their
+    holders, and any one place will do.
+    """
+    dispatcher, lock = node.options.dispatcher, node.lock
+    threads = [] if dispatcher is None else [[holder] for holder in dispatcher.occupants()]
+    places = [] if lock is None else [bound(place) for place in lock._places_if_full()]
+    return [each for each in (threads, places) if each]
+
+
 def describe(nodes: Iterable[Node], lock: Any = None) -> str:
     """A line for each lease, destructor and lock in the way, with where its holder is."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -82,8 +94,15 @@ def describe(nodes: Iterable[Node], lock: Any = None) -> str:
                 is_destructor = role == CLEANUP and node.state == DESTROYING
                 verb = "being destroyed" if is_destructor else "leased"
                 lines.append(f"{node.name!r} is {verb} by {who(holder)}")
-            if node.lock is not None and not (leases or node.has_dependants):
+            if leases or node.has_dependants:
+                continue
+            if node.lock is not None:
                 locks.setdefault(node.lock, f"the lock of {node.name!r}")
+            if node.options.dispatcher is not None:
+                for one in node.options.dispatcher.occupants():
+                    lines.append(
+                        f"the pool that is to destroy {node.name!r} has a task on {who(one)}"
+                    )
         for each, name in locks.items():
             lines += [f"{name} is held by {who(one)}" for one in dict.fromkeys(each._holders())]
     finally:

@@ -42,9 +42,11 @@ def link(
         observer.made(node)
     # The exit sets `exiting` and then lists the nodes, and we have added a node and now look at
     # `exiting`. So a node that the exit misses is turned away here.
-    if process.exiting is not None and is_cut_off():
-        _turn_away(node)
-        raise silent_end()
+    if process.exiting is not None:
+        if is_cut_off():
+            _turn_away(node)
+            raise silent_end()
+        process.made_at_exit.append(node)
     if owner is None and (collect := on_ownerless.get()) is not None:
         collect(node)
 

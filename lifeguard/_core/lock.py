@@ -117,7 +117,7 @@ class InLine(Wait):
         places = self._lock._places_if_full()
         if not (places and self._lease._in_line):
             return None
-        return Blockers([(1, self._others(bound(place))) for place in places])
+        return Blockers((1, self._others(bound(place))) for place in places)
 
     def _others(self, holders: list[Holder]) -> list[Holder]:
         """Of those who have a place, the ones that could be waiting for the caller.

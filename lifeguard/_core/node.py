@@ -140,9 +140,15 @@ def acting() -> list[tuple[Node, int]]:
 
 
 def is_cut_off() -> bool:
-    """Whether the process is exiting, and the caller has no part in that."""
-    exiting = process.exiting
-    return not (exiting is None or exiting.shares_stack_with(gate.current_holder()) or acting())
+    """Whether the process is exiting, and the caller has no part in that.
+
+    A destructor has, and so has whoever holds a lease on a handle that a destructor made.
+    """
+    if process.exiting is None or acting():
+        return False
+    holders = [holder for node in process.made_at_exit[:] for holder, _, _ in node.leases()]
+    me = gate.current_holder()
+    return not any(each and each.shares_stack_with(me) for each in (process.exiting, *holders))
 
 
 def refusal(message: str) -> BaseException:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from .._gate.holder import Holder
 from .._platform.loops import on_event_loop
 from .._platform.threads import threads
 
@@ -19,9 +20,9 @@ class Dispatcher(ABC):
         """False if there is no such thread to be had."""
         return threads.start(work)
 
-    def is_stuck(self) -> bool:
-        """Whether posted work has to wait for a user's call."""
-        return False
+    def occupants(self) -> list[Holder]:
+        """If a user's task is on each of its threads, who runs them. One must end to make room."""
+        return []
 
     def has_queue(self) -> bool:
         """Whether other work is waiting for the thread that posted work is on."""

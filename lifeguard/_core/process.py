@@ -32,6 +32,7 @@ class _Process:
         # The stages of the exit, in order.
         self.exit_due: float | None = None  # when its time is up
         self.exiting: Holder | None = None  # who runs its shutdown, once that has begun
+        self.made_at_exit: list[Any] = []  # the nodes that its destructors have made
         self.halted = False  # that shutdown is making its last pass, or is over
 
     def observe(self, observer: Observer | None) -> None:

@@ -152,4 +152,4 @@ def _is_destructor(obstacle: Obstacle) -> bool:
     if reason == CLAIMED:
         return True
     dispatcher = obstacle.dispatcher
-    return reason == READY and not places and dispatcher is not None and not dispatcher.is_stuck()
+    return reason == READY and not places and dispatcher is not None and not dispatcher.occupants()

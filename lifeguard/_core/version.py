@@ -17,6 +17,7 @@ from .._platform.interrupts import always
 from .close import retire
 from .edges import pass_on_lock
 from .handle import Handle
+from .holders import places_needed
 from .node import Node, owned, release_all
 
 _FEW = 16
@@ -87,6 +88,13 @@ def holders_under(handles: Iterable[Handle[Any]], only_calls: bool) -> list[Hold
         for holder, role, _ in node.leases()
         if role == CALL or not only_calls
     ]
+
+
+def holding_up_destructors(handles: Iterable[Handle[Any]]) -> list[Holder]:
+    """Who has the only place of a lock, or the only thread of a pool, that a destructor needs."""
+    nodes = [node for node in owned(each._node for each in handles) if node.destroy is not None]
+    needed = [places for node in nodes for places in places_needed(node)]
+    return [holder for places in needed if len(places) == 1 for holder in places[0]]
 
 
 def tell_lease_times(

@@ -11,12 +11,14 @@ import ctypes
 import importlib
 import logging
 import opcode
+import operator
 import os
 import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import ContextVar
 from queue import SimpleQueue as _AnyQueue
 from types import FrameType
@@ -274,3 +276,18 @@ def warning_recorder() -> object:
     if getattr(warnings, "_use_context", False):
         return vars(warnings)["_get_context"]()
     return vars(warnings)["_showwarnmsg_impl"]
+
+
+class _Condition(threading.Condition):
+    """Condition's own two methods are Python, so Ctrl-C can land in them with the lock held."""
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+
+
+class SafeFuture(Future[_Value]):
+    """Ctrl-C in `result()` cannot leave it locked, and so hang the worker that completes it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = _Condition()

@@ -59,9 +59,9 @@ def run_here(task: Task) -> None:
     """Call a task in an empty context. It has no caller, so what it raises is logged."""
     try:
         Context().run(task)
-    except SystemExit:  # how the exit ends a daemon thread's work
-        pass
     except BaseException as error:
+        if isinstance(error, SystemExit) and not error.args:  # how the exit ends a thread's work
+            return
         if isinstance(error, KeyboardInterrupt) and get_ident() not in task_numbers:
             raise  # this is a user's thread, standing in for one of ours
         logging.getLogger("lifeguard").error("work in the background failed", exc_info=error)

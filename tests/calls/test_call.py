@@ -14,6 +14,7 @@ import pytest
 
 import lifeguard
 from lifeguard import CallCancelledError, ClosedError, DeadlineError, Handle, Lock, Slot
+from lifeguard._platform.timer import timer
 from tests import children
 from tests.calls.engine import WAYS, Engine, Interrupted, never_called
 from tests.waiting import LIMIT, in_thread, until
@@ -292,3 +293,20 @@ def test_another_canceller_cannot_deadlock_with_the_repeats():
         """
     )
     assert lines == ["0"]
+
+
+def test_a_cancel_that_exits_on_the_timer_is_logged_once_and_fails_the_call(handle, caplog):
+    attempts = []
+
+    def cancel(_):
+        attempts.append(None)
+        raise SystemExit("no such query")
+
+    def function(_):
+        timer.at_once(handle.cancel)
+        until(lambda: len(attempts) >= 3)
+
+    with pytest.raises(CallCancelledError, match="no such query"):
+        lifeguard.call(handle, function, cancel=cancel)
+    until(lambda: caplog.records)
+    assert [record.message for record in caplog.records] == ["work in the background failed"]

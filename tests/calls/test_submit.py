@@ -1,5 +1,7 @@
 """Futures, queues and executors."""
 
+import contextlib
+import sys
 import threading
 from concurrent.futures import (
     CancelledError,
@@ -210,3 +212,21 @@ def test_a_call_that_fails_before_its_own_hook_has_run_counts_as_cancelled(handl
     with handle.lease(on_cancel=interrupt_everything):  # the newest, so its hook runs first
         handle.cancel()
     assert [type(error) for error in errors] == [CallCancelledError]
+
+
+@pytest.mark.parametrize("control", [False, True], ids=["ours", "control"])
+def test_ctrl_c_cannot_leave_a_future_locked(handle, control):
+    """The standard Future takes its lock in Python code, which an interrupt can leave."""
+
+    def interrupt(frame, event, _):
+        if event == "c_return" and frame.f_code.co_name == "__enter__":
+            raise KeyboardInterrupt
+
+    future = Future() if control else submit(handle, id)
+    sys.setprofile(interrupt)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            future.done()
+    finally:
+        sys.setprofile(None)
+    assert future._condition._is_owned() == control

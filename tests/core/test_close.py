@@ -334,3 +334,25 @@ def test_one_closers_interrupt_is_not_raised_in_another():
     with pytest.raises(KeyboardInterrupt):
         handle.close()
     assert others[0].exception(LIMIT) is None
+
+
+def test_each_of_many_destructors_may_close_their_owner(gone):
+    def destroy(value):
+        scope.close()
+        gone.append(value)
+
+    scope = Scope()
+    for number in range(300):
+        Handle(number, destroy, owner=scope)
+    scope.close()
+    assert gone == list(reversed(range(300)))
+    assert scope.destroyed
+
+
+def test_the_message_of_nested_closes_grows_by_a_name_at_each_level():
+    handle = Handle(1, lambda _: {}["it's"])
+    for _ in range(16):
+        handle = Handle(handle, Handle.close)
+    with pytest.raises(DestroyError, match=r"""KeyError\("it's"\)$""") as caught:
+        handle.close()
+    assert len(str(caught.value)) < 16 * 50

@@ -144,3 +144,46 @@ def test_aclose_does_not_wait_for_a_block_around_its_whole_loop(gone):
         asyncio.run(handle.aclose(timeout=LIMIT))
         assert (handle.closed, gone) == (True, [])
     until(lambda: gone == ["handle"])
+
+
+def test_a_close_fails_if_the_pool_that_is_to_destroy_waits_for_its_lock(gone):
+    lock = Lock()
+    with lifeguard.ThreadPool(1) as pool, Handle(1, None, lock=lock) as locked:
+        handle = Handle("bound", gone.append, destroy_on=pool, name="bound")
+        with lock:
+            task = pool.submit(lease, locked)
+            until_asleep(1)
+            with pytest.raises(BusyError, match="the pool that is to destroy 'bound' has a task"):
+                handle.close()
+        task.result(LIMIT)
+        until(lambda: gone == ["bound"])
+
+
+def test_exactly_one_of_two_pools_that_destroy_for_each_other_fails(gone):
+    both_run = threading.Barrier(2, timeout=LIMIT)
+
+    def task(handle):
+        both_run.wait()
+        return outcome(close, handle)
+
+    with lifeguard.ThreadPool(1) as a, lifeguard.ThreadPool(1) as b:
+        of_a, of_b = (Handle(1, gone.append, destroy_on=pool) for pool in (a, b))
+        tasks = a.submit(task, of_b), b.submit(task, of_a)
+        assert sorted(each.result(LIMIT) for each in tasks) == ["BusyError", "done"]
+        until(lambda: gone == [1, 1])
+
+
+@pytest.mark.parametrize("need", ["lock", "destroy_on"])
+def test_a_miss_fails_if_its_caller_has_what_an_evicted_entry_needs(need, gone):
+    def miss():
+        with lock:
+            return outcome(lambda: cache.lease(2).release())
+
+    lock = Lock()
+    with lifeguard.ThreadPool(1) as pool:
+        options = {need: lock if need == "lock" else pool}
+        with lifeguard.Cache(lambda key: Handle(key, gone.append, **options), budget=1) as cache:
+            cache.lease(1).release()
+            assert pool.submit(miss).result(LIMIT) == "BusyError"
+            cache.lease(2).release()
+            assert gone == [1]

@@ -233,3 +233,23 @@ def test_a_loop_on_a_daemon_thread_ends_in_silence(library):
     """
     last = "import atexit; atexit.register(lambda: (thread.join(), gc.collect()))"
     assert run_clean(last + script(code)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "with lifeguard.Cache(make, budget=1) as cache: cache.lease('part').release()",
+        "with make('own') as own: lifeguard.submit(own, lambda _: make('part').close()).result()",
+        "with lifeguard.ThreadPool(1) as pool: pool.submit(lambda: make('part').close()).result()",
+    ],
+    ids=["cache", "submit", "pool"],
+)
+def test_a_destructor_may_have_other_threads_make_handles(work):
+    code = f"""
+        def save(_):
+            {work}
+            print("saved")
+        writer = lifeguard.Handle(1, save)
+    """
+    printed = run_clean(script(code))
+    assert (printed[0], printed[-1]) == ("part", "saved")

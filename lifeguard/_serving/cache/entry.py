@@ -29,6 +29,7 @@ from ..._core.node import find_handle
 from ..._core.records import Holder
 from ..._core.version import (
     holders_under,
+    holding_up_destructors,
     is_needed_from_outside,
     is_part_of,
     lock_parts,
@@ -324,6 +325,7 @@ class Entry(_Hot):
         if self.stage != "loading":
             found += [wait.holder for wait in self.unserved()]
         found += filter(None, holders_under(self._handles[:], only_calls=False))
+        found += holding_up_destructors(self._handles[:])
         replacement = self.row.loading
         if replacement is not None and self.row.ready is self:  # it serves if that fails
             found += replacement.workers()

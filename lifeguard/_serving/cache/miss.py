@@ -195,6 +195,7 @@ class Miss(Wait):
         who = "the caller itself holds" if own == held else "callers who are all waiting hold"
         labels = ", ".join(sorted(entry.row.label for entry in held))
         return BusyError(
-            f"there can be no room for {self.row.label} while {who} {labels}; "
-            "release a lease first, or raise the budget"
+            f"there can be no room for {self.row.label} while {who} {labels}; release a lease "
+            "first, or raise the budget. Holding the Lock or the pool that an entry's destructor "
+            "needs counts too"
         )
