@@ -14,7 +14,7 @@ from .._calls.hub import Courier, find_courier
 from .._calls.job import is_job
 from .._calls.request import under_this_deadline
 from .._core import leases
-from .._core.accepted import accept
+from .._core.accepted import accept, for_callbacks
 from .._core.arguments import wrong_type
 from .._core.cancel import without_rights
 from .._core.collector import in_collector
@@ -122,11 +122,12 @@ class _Task(SafeFuture[R]):
             except BaseException as error:
                 settle = partial(self.set_exception, error)
             del call
-            self._let_go()
-            if self._courier is None:
-                settle()
-            else:
-                self._courier.deliver(settle)
+            with for_callbacks():
+                self._let_go()
+                if self._courier is None:
+                    settle()
+                else:
+                    self._courier.deliver(settle)
         finally:
             pin.release()
             workers.running.pop(get_ident(), None)

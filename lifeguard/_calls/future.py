@@ -6,6 +6,7 @@ from concurrent.futures import Executor, Future
 from contextvars import Context
 from typing import Any
 
+from .._core.accepted import for_callbacks
 from .._platform.interrupts import or_else
 from .._platform.stdlib import SafeFuture
 from .hub import Courier, find_courier
@@ -52,11 +53,13 @@ class FutureJob(Job):
         self._asked = True
         return self._future.set_running_or_notify_cancel()
 
-    def _deliver(self) -> None:
-        if self._courier is None:
-            self._settle()
-        else:
-            self._courier.deliver(self._settle)
+    def _conclude(self) -> None:
+        with for_callbacks():
+            self._finish()
+            if self._courier is None:
+                self._settle()
+            else:
+                self._courier.deliver(self._settle)
 
     def _deliver_dropped(self) -> None:
         """A callback may close the resource, and so wait for the other jobs that are stopping."""

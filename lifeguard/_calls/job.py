@@ -201,8 +201,11 @@ class Job(Call):
         except BaseException as error:
             self._raised = error
             self.cancel()
+        self._conclude()
+
+    def _conclude(self) -> None:
         self._finish()
-        self._deliver()
+        self._wake()
 
     def _run_under(self, lease: Lease[Any]) -> Any:
         self._thread = get_ident()
@@ -228,9 +231,6 @@ class Job(Call):
 
     def _is_wanted(self) -> bool:
         return True
-
-    def _deliver(self) -> None:
-        self._wake()
 
     def _deliver_dropped(self) -> None:
         self._wake()

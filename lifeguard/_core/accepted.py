@@ -9,10 +9,11 @@ thread could keep the exit waiting to the end of its timeout.
 from collections import Counter
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 from weakref import ref
 
 from .._gate import Lease, gate
+from .._gate.terms import PIN
 from .._platform.stdlib import in_forked_child
 from .holders import describe, is_in_the_way, stands_still
 from .node import Node, silent_end
@@ -33,6 +34,16 @@ def accept(lease: Lease[Any]) -> None:
     _leases[key] = None
     if process.exit_due is not None and process.exiting is None and not _is_accepted_work():
         raise silent_end()
+
+
+def for_callbacks() -> Lease[Any]:
+    """A lease on nothing, to take before the work's own ends and hold while its future is settled.
+
+    The work's lease has to end first, since a done-callback may close the handle.
+    """
+    lease: Any = gate.admit(None, PIN)
+    _leases[ref(lease, _leases.pop)] = None
+    return cast(Lease[Any], lease)
 
 
 def _held() -> list[Any]:
@@ -67,7 +78,7 @@ class Finishing(Wait):
         return "the exit"
 
     def explain(self) -> str:
-        return describe(dict.fromkeys(map(_node_of, self._left[:])))
+        return describe(dict.fromkeys(filter(None, map(_node_of, self._left[:]))))
 
     def timeout_error(self) -> None:
         return None
@@ -79,10 +90,20 @@ def unfinished() -> list[Any]:
     return [each for each in (*_held(), *nodes) if _is_unfinished(each)]
 
 
-def not_started() -> Counter[str]:
-    """How much accepted work is still queued, by its handle's name."""
-    nodes = dict.fromkeys(map(_node_of, unfinished()))
-    return Counter(node.name for node in nodes for holder, _, _ in node.leases() if holder is None)
+def count_unfinished() -> tuple[Counter[str], Counter[str]]:
+    """How much accepted work is still queued, and how much has begun, by what it is on."""
+    queued: Counter[str] = Counter()
+    begun: Counter[str] = Counter()
+    for work in unfinished():
+        node = _node_of(work)
+        if node is None:
+            begun["a future's callbacks"] += 1
+        elif work is node:
+            for holder, _, _ in node.leases():
+                (begun if holder else queued)[repr(node.name)] += 1
+        elif not (node.promised and node.closed):  # or it is counted with its node
+            (begun if work._holder else queued)[repr(node.name)] += 1
+    return queued, begun
 
 
 def _is_unfinished(work: Any) -> bool:
@@ -92,6 +113,6 @@ def _is_unfinished(work: Any) -> bool:
     return work._held and not work.cancelled and (holder is None or not stands_still(holder))
 
 
-def _node_of(work: Any) -> Node:
-    node: Node = work if isinstance(work, Node) else work._node
+def _node_of(work: Any) -> Node | None:
+    node: Node | None = work if isinstance(work, Node) else work._node
     return node

@@ -34,7 +34,7 @@ from .._platform.interrupts import work_off
 from .._platform.stdlib import after_joining_threads, in_forked_child, multiprocessing_start_method
 from .._platform.threads import threads
 from . import log
-from .accepted import Finishing, not_started
+from .accepted import Finishing, count_unfinished
 from .arguments import seconds as checked_timeout
 from .failures import log_failures
 from .holders import is_in_the_way, stands_still
@@ -42,7 +42,7 @@ from .node import Node
 from .process import process
 from .shutdown import everything, sweep_sparing
 from .sweep import Sweep
-from .teardown import leave_to_views, let_views_go
+from .teardown import leave_to_views, let_views_go, stand_in_for_teardown
 
 _USUAL_TIMEOUT = 5.0  # seconds, like the next three
 _MOMENT = 1.0
@@ -99,8 +99,8 @@ def _run_stage(stage: Callable[[], object]) -> None:
 def _finish_accepted() -> None:
     _free_last_traceback()
     Finishing().block()
-    if queued := not_started():
-        _say("out of time at exit, so not run", [f"{n} on {name!r}" for name, n in queued.items()])
+    for fate, counts in zip(("not run", "cancelled"), count_unfinished(), strict=True):
+        _say(f"out of time at exit, so {fate}", [f"{n} on {name}" for name, n in counts.items()])
     assert process.exit_due is not None
     process.exit_due = max(process.exit_due, monotonic() + min(_MOMENT, _timeout))
 
@@ -149,8 +149,9 @@ def _say(what: str, names: list[str]) -> None:
             print(f"lifeguard: {what}: {', '.join(names)}", file=sys.stderr)
 
 
-def flush_streams() -> None:
-    """For a process that is about to end with no teardown."""
+def skip_teardown() -> None:
+    """For a process that is about to end with no teardown, and to run none of the user's code."""
+    stand_in_for_teardown()
     for stream in sys.stdout, sys.stderr:
         with suppress(AttributeError, OSError, RuntimeError, ValueError):
             stream.flush()
@@ -170,9 +171,15 @@ def _skips_atexit() -> bool:
     return multiprocessing_start_method() not in (None, "spawn")
 
 
+def _end_multiprocessing_child() -> None:
+    if _skips_atexit():
+        run_exit()
+        skip_teardown()
+
+
 def _cover_multiprocessing_child() -> None:
     afterwards.clear()
-    after_joining_threads(lambda: _skips_atexit() and run_exit())  # type: ignore[func-returns-value]
+    after_joining_threads(_end_multiprocessing_child)
 
 
 set_exit_timeout(_USUAL_TIMEOUT)

@@ -24,7 +24,7 @@ from .._platform.stdlib import before_joining_threads, main_thread_ident, run_at
 from .._platform.timer import Later, timer
 from .arguments import wrong_type
 from .collector import in_collector
-from .exit import afterwards, exiting, flush_streams, run_exit, time_to_die
+from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
 from .log import log
 from .process import process
 from .shutdown import shutdown
@@ -117,7 +117,7 @@ def _hurry_the_unwinding() -> None:
 def _pass_on(number: int) -> None:
     earlier = _earlier[number]
     if not callable(earlier) or earlier is signal.default_int_handler:
-        flush_streams()
+        skip_teardown()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
         return
@@ -129,5 +129,5 @@ def _pass_on(number: int) -> None:
             print(status, file=sys.stderr)
             status = 1
         run_atexit_hooks()
-        flush_streams()
+        skip_teardown()
         os._exit(status)

@@ -15,12 +15,14 @@ import atexit
 import signal
 from contextlib import suppress
 from functools import partial
+from math import inf
 from time import monotonic
 from types import FrameType
 from weakref import ref
 
 from .._gate import gate
-from .._gate.terms import Reentered
+from .._gate.holder import Holder
+from .._gate.terms import ALONE, Reentered
 from .._platform.backstop import backstop
 from .._platform.interrupts import always
 from .._platform.stdlib import (
@@ -33,11 +35,14 @@ from .._platform.stdlib import (
     set_python_handler,
 )
 from .._platform.timer import Later, timer
+from .close import run_close
 from .collector import in_collector
-from .exit import afterwards, exiting, flush_streams, run_exit, time_to_die
+from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
+from .node import Node
 from .process import process
 
-_POLL = 0.1  # seconds
+_POLL, _CROWDED = 0.1, 1.0  # seconds
+_TRIES = 1000
 
 
 class _Default:
@@ -48,7 +53,7 @@ class _Default:
 
     def __int__(self) -> int:
         """`signal.signal` tries this on a handler, and then removes the backstop."""
-        timer.watch(Later(_guard_if_ours), monotonic() + 0.01)
+        _guard_once_back(_TRIES)
         raise TypeError("a handler is no number")
 
     def __repr__(self) -> str:
@@ -63,6 +68,7 @@ class _State:
     def start(self) -> None:
         self.refused: object = None  # the program's own handler, held weakly if it can be
         self.is_looking = False
+        self.holders: dict[object, Holder] = {}  # seen on the main thread since the signal
         self.guard: int | None = None  # the address of the backstop's C handler
         process.before_destructors = None if backstop is None else _consider
 
@@ -130,6 +136,16 @@ def _guard_if_ours() -> None:
         backstop.guard(signal.SIGTERM, main_thread_ident())
 
 
+def _guard_once_back(tries: int) -> None:
+    """Look between the main thread's next few instructions, before it can get stuck in any."""
+    if backstop is None or tries == 0:
+        return
+    if tries < _TRIES and get_python_handler(signal.SIGTERM) is _state.default:
+        _guard_if_ours()
+    else:
+        backstop.call_on_main(partial(_guard_once_back, tries - 1))
+
+
 def _on_sigterm() -> None:
     assert backstop is not None
     if backstop.waited() is None:  # it has been put back, or another handler has called this one
@@ -156,12 +172,24 @@ def _must_go_on() -> bool:
     """Whether the main thread is in the middle of something that the exit should wait for."""
     if process.halted or _time_left() <= 0:
         return False
+    held = [node for node in gate.nodes() if _is_held_here(node)]
+    for node in held:
+        gate.watch(node, _state, partial(_on_release, node))
+    if len(_state.holders) > 1 and _time_left() <= time_to_die() - min(_CROWDED, time_to_die() / 2):
+        # Tasks whose leases overlap may never leave a gap, unless new ones are refused.
+        run_close([node for node in held if node.calls()], ALONE, False, False, inf)
+    return bool(held) or in_collector()
+
+
+def _is_held_here(node: Node) -> bool:
+    """Whether the main thread has a lease on it, or a place in its lock."""
     me = gate.current_holder().thread
-    for node in gate.nodes():
-        if any(holder and holder.thread == me for holder, _, _ in node.leases()):
-            gate.watch(node, _state, partial(_on_release, node))
-            return True
-    return in_collector()
+    holders = [holder for holder, _, _ in node.leases()]
+    holders += [] if node.lock is None else node.lock._holders()
+    here = [holder for holder in holders if holder is not None and holder.thread == me]
+    for holder in here:
+        _state.holders[id(holder.task), id(holder.greenlet)] = holder
+    return bool(here)
 
 
 def _time_left() -> float:
@@ -187,7 +215,7 @@ def _shut_down_and_die() -> None:
 
 def _die() -> None:
     assert backstop is not None
-    flush_streams()
+    skip_teardown()
     backstop.end_process(signal.SIGTERM)
 
 

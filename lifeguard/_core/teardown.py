@@ -10,9 +10,15 @@ refers to those of the nodes above. Reference counts then give the order:
 The first link is held by the view's node, out of the collector's reach, and the C gate drops it
 when the handle's memory is freed. The twin cannot tell when that is, so there every destructor is
 named.
+
+Python does not free every global, so a last object in `sys` names the calls that were never made. A
+process that ends with no teardown drops the first links itself, unless another thread could still
+be using an array.
 """
 
 import gc
+import os
+import sys
 import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType
@@ -24,21 +30,42 @@ from .._platform.threads import OwnThread
 from . import cffi_objects
 from .callback import keeps_a_callback
 from .guards import unguarded
-from .node import Node, above
+from .node import Node, above, by_age
 from .options import OFF_LOOP
 from .wait import Wait
 
 _IN_C = (CtypesFunction, BuiltinFunctionType, MethodDescriptorType)
+_LAST_WORD = "lifeguard_last_word"  # `sys` is the last module but one that Python clears
 
 
 class _Link:
-    def __init__(self, call: Callable[[], object] | None) -> None:
-        self.call = call
+    def __init__(self, node: Node, call: Callable[[], object] | None, due: dict[int, str]) -> None:
+        self.call, self.serial, self.due = call, node.serial, due
         self.above: list[_Link] = []
+        if call is not None:
+            due[node.serial] = repr(node.name)
 
     def __del__(self) -> None:
         if self.call is not None:
+            del self.due[self.serial]
             self.call()
+
+
+class _LastWord:
+    """Names what the links have not destroyed. It uses no global, as none is left by then."""
+
+    def __init__(self, views: list[Node]) -> None:
+        self.views, self.due = views, dict[int, str]()
+        self._write, self._error = os.write, OSError
+
+    def __del__(self) -> None:
+        if self.due:
+            names = ", ".join([*self.due.values()][::-1])
+            text = f"lifeguard: kept by a view at exit, so not destroyed: {names}\n"
+            try:
+                self._write(2, text.encode(errors="replace"))
+            except self._error:
+                return
 
 
 class _Dropping(Wait):
@@ -66,9 +93,22 @@ def let_views_go(timeout: float) -> None:
     if not views:
         return
     gc.collect()
-    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
-    if any(not isinstance(thread, OwnThread) for thread in others):
+    if _has_company():
         _Dropping(views, timeout).block()
+
+
+def _has_company() -> bool:
+    """Whether the user's code may be running on another thread."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    is_users = any(not isinstance(thread, OwnThread) for thread in others)
+    return is_users or any(node.busy for node in gate.nodes())
+
+
+def stand_in_for_teardown() -> None:
+    last_word = vars(sys).pop(_LAST_WORD, None)
+    if last_word is not None and not _has_company():
+        for view in last_word.views:
+            view.handle = None
 
 
 def leave_to_views(nodes: list[Node]) -> list[Node]:
@@ -77,13 +117,18 @@ def leave_to_views(nodes: list[Node]) -> list[Node]:
     That leaves out what is lost for another reason too, which has been named or was asked for.
     """
     views = [node for node in nodes if node.is_view and not node.closed]
+    if not views:
+        return []
     kept = set(above(views))
     others = [node for node in nodes if node not in kept or node.skip == ABANDONED]
     kept.difference_update(above(others))
     pending = [node for node in nodes if node in kept and node.destroy and not node.is_library]
     calls = {node: _call_in_c(node) for node in pending}
     lost = set(above(node for node in pending if calls[node] is None))
-    links = {node: _Link(calls.get(node)) for node in kept - lost}
+    last_word = _LastWord(views)
+    setattr(sys, _LAST_WORD, last_word)
+    left = sorted(kept - lost, key=by_age)
+    links = {node: _Link(node, calls.get(node), last_word.due) for node in left}
     for node, link in links.items():
         link.above += [links[other] for other in node.edges() if other in links]
         if node.is_view:

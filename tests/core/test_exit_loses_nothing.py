@@ -253,3 +253,41 @@ def test_a_destructor_may_have_other_threads_make_handles(work):
     """
     printed = run_clean(script(code))
     assert (printed[0], printed[-1]) == ("part", "saved")
+
+
+def test_a_view_that_python_never_frees_is_named():
+    code = """
+    image = text(b"image")
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(image.view(5)))
+    """
+    result = run(script(VIEW + code))
+    assert (result.returncode, result.stdout) == (0, "")
+    assert result.stderr == "lifeguard: kept by a view at exit, so not destroyed: 'image'\n"
+
+
+@pytest.mark.parametrize("queue", ["pool.submit(work)", "lifeguard.submit(a, work)"])
+def test_a_futures_callbacks_run_with_every_handle_open(queue):
+    code = f"""
+        a, pool = make("a"), lifeguard.ThreadPool(1)
+        def work(*_):
+            while not lifeguard.exiting():
+                time.sleep(0.001)
+        {queue}.add_done_callback(lambda _: (time.sleep(0.1), lifeguard.call(a, id),
+        print("saved")))
+    """
+    assert run_clean(script(code)) == ["saved", "a"]
+
+
+def test_work_that_has_begun_is_named_if_the_timeout_cuts_it_off():
+    code = """
+        lifeguard.set_exit_timeout(0.5)
+        a, pool, began = make("a"), lifeguard.ThreadPool(1, name="pool"), threading.Event()
+        def work():
+            began.set()
+            while not a.closed:
+                time.sleep(0.001)
+            lifeguard.call(a, id)
+        pool.submit(work), began.wait()
+    """
+    result = run(script(code))
+    assert "lifeguard: out of time at exit, so cancelled: 1 on 'pool'\n" in result.stderr

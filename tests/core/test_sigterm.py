@@ -123,6 +123,53 @@ def test_a_task_finishes_its_call_first(library):
     assert terminated(code, patch) == (["call over", "a"], "")
 
 
+def test_tasks_whose_leases_always_overlap_are_drained():
+    code = """
+        import asyncio
+        a = make("a")
+        async def request():
+            with contextlib.suppress(lifeguard.ClosedError), a.lease():
+                await asyncio.sleep(0.01)
+                tasks.append(asyncio.create_task(request()))
+                await asyncio.sleep(0.01)
+        async def main():
+            tasks.append(asyncio.create_task(request()))
+            await asyncio.sleep(0)
+            kill(), await asyncio.sleep(60)
+        import contextlib
+        tasks = []
+        asyncio.run(main())
+    """
+    assert terminated(code) == (["a"], "")
+
+
+def test_a_main_thread_in_a_lock_goes_on_until_it_leaves():
+    code = """
+        lock = lifeguard.Lock()
+        a = make("a", lock=lock)
+        with lock:
+            kill(), time.sleep(0.1), print("left")
+        time.sleep(60)
+    """
+    assert terminated(code) == (["left", "a"], "")
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_what_a_view_keeps_is_destroyed_last_or_named(has_company, tmp_path):
+    code = f"""
+        import ctypes
+        path = ctypes.create_string_buffer({bytes(tmp_path)!r})
+        folder = lifeguard.Handle(path, ctypes.CDLL(None).rmdir, name="folder")
+        view = folder.view(1)
+        if {has_company}:
+            threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+        kill(), time.sleep(60)
+    """
+    said = "lifeguard: kept by a view at exit, so not destroyed: 'folder'\n" * has_company
+    assert terminated(code) == ([], said)
+    assert tmp_path.exists() == has_company
+
+
 @pytest.mark.parametrize(
     "wait", ["time.sleep(60)", "thread.join()", "while True: time.sleep(0.01)"]
 )
@@ -153,7 +200,7 @@ HANGS = {
     "in a destructor": ("PyDLL", "a = lifeguard.Handle(1, hang); time.sleep(60)"),
     "after close_on_signals": ("PyDLL", "lifeguard.close_on_signals(); hang()"),
     "with our handler put back": (
-        "CDLL",
+        "PyDLL",
         "a = make('a'); signal.signal(15, signal.signal(15, print)); hang()",
     ),
 }
