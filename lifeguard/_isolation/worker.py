@@ -20,7 +20,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._calls.request import Deadline
-from .._core.exit import flush_streams, run_exit
+from .._core.exit import run_exit, skip_teardown
 from .._platform.stdlib import in_forked_child
 from .._platform.threads import start_dedicated
 from .link import NOTHING, Ask, Link, Told, WorkersEnd
@@ -57,7 +57,7 @@ def _exit_now(exit: SystemExit, log: int) -> NoReturn:
     with suppress(OSError):
         os.write(log, "".join(traceback.format_exception(exit)).encode(errors="replace"))
     run_exit()
-    flush_streams()
+    skip_teardown()
     os._exit(exit.code if isinstance(exit.code, int) else int(exit.code is not None))
 
 
