@@ -86,7 +86,7 @@ else:
         watch.register(lifeline, select.POLLIN)
         watch.register(signals, select.POLLIN)
         try:
-            watch.register(os.pidfd_open(owner), select.POLLIN)
+            watch.register(os.pidfd_open(owner), select.POLLIN)  # type: ignore[attr-defined, unused-ignore]
         except (AttributeError, OSError):  # macOS, or Linux before 5.3
             pause = 1000
         while os.getppid() == owner:

@@ -10,6 +10,7 @@ import os
 import posix
 import select
 import signal
+import sys
 from contextlib import suppress
 
 from ..._platform.stdlib import unpatched
@@ -56,7 +57,7 @@ class Bell:
     """An eventfd, or a pipe. Each process keeps both ends, so no write raises SIGPIPE."""
 
     def __init__(self, numbers: list[int] | None = None) -> None:
-        if numbers is None and hasattr(os, "eventfd"):
+        if sys.platform == "linux" and numbers is None and hasattr(os, "eventfd"):
             numbers = [_above_stdio(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK))]
         self.numbers = numbers or _pipe()
         self.watched = self.numbers[0]
@@ -109,7 +110,7 @@ class Memory:
 
 
 def _unnamed_file() -> int:
-    if hasattr(os, "memfd_create"):
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
         return os.memfd_create("lifeguard")
     import tempfile
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from . import proc
 
-if sys.platform == "linux":
+if sys.platform != "win32":
     import resource
 
 _RLIMIT_LOCKS = 10
