@@ -137,7 +137,7 @@ class Round(Ledger):
         del view
 
     def call_back(self, chance, handle):
-        handle.callback(_PROTOTYPE, partial(time.sleep, 0))()
+        lifeguard.guarded(handle.callback(_PROTOTYPE, partial(time.sleep, 0)))()
 
     def collect(self, chance, handle):
         cycle = [handle.share(name="share")]

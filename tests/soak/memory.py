@@ -105,6 +105,31 @@ class Block:
         owed.pop(self.serial, None)
 
 
+class Wrapper:
+    """Another package's object. Dropping a proxy only lets go of it, so it has a finalizer."""
+
+    is_ours = False
+
+    def __init__(self, block):
+        self._block = block
+
+    def __getattr__(self, name):
+        return getattr(self._block, name)
+
+    def use(self, *args, **kwargs):
+        return self._block.use(*args, **kwargs)
+
+    def steps(self):
+        return self._block.steps()
+
+    def close(self):
+        self._block.close()
+
+    def __del__(self):
+        if self.is_ours and not self._block._freed_by:
+            self._block.close()
+
+
 def guard(block, as_proxy=False, **options):
     """Give a block to a handle. It is ours until that has worked, so it is owed only then."""
     if block.turnstile is not None and "no lock" not in flaws:
@@ -112,7 +137,9 @@ def guard(block, as_proxy=False, **options):
     if "no needs" in flaws:
         options.pop("needs", None)
     if as_proxy:
-        guarded = lifeguard.proxy(block, cancel="interrupt", name=block.name, **options)
+        wrapper = Wrapper(block)
+        guarded = lifeguard.proxy(wrapper, cancel="interrupt", name=block.name, **options)
+        wrapper.is_ours = True
     else:
         options["at_exit"] = "leak" if "no exit" in flaws else "destroy"
         guarded = lifeguard.Handle(

@@ -122,9 +122,9 @@ class Round:
         if not (self.may_interrupt and frame.f_code.co_filename.startswith(_PACKAGE)):
             return
         for each, _ in traceback.walk_stack(frame):
-            # A destructor that is interrupted counts as run. A proxy's begins in `destroy`.
+            # A destructor that is interrupted counts as run. A proxy's is a `Member`.
             name = each.f_code.co_qualname
-            if name.startswith("Block.") or name.endswith("<locals>.destroy"):
+            if name.startswith(("Block.", "Member.__call__", "Wrapper.")):
                 return
         self.may_interrupt = False
         raise KeyboardInterrupt
