@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from .._gate import gate
-from .._gate.terms import CALLBACK
+from .._gate.terms import CALLBACK, NEED_EVEN_IF_CLOSED, RELINKED
 from .._platform.threads import threads
 from .callback import callback
 from .link import link, on_ownerless
@@ -33,7 +33,11 @@ def dependant(name: str, needs: tuple[Node, ...]) -> Any:
     def make() -> Any:
         on_ownerless.set(None)  # an owner's close would free them under whatever is using them
         handle: Any = gate.BaseHandle()
-        link(handle, ViewNode(0, None, name, _OPTIONS), None, needs, ())
+        node = ViewNode(0, None, name, _OPTIONS)
+        link(handle, node, None, ())  # with a need that is closed, it would be born closed
+        for need in needs:
+            if gate.relink(node, None, need, NEED_EVEN_IF_CLOSED, None) != RELINKED:
+                raise need.refusal(f"cannot make {name!r}: ")
         return handle
 
     return copy_context().run(make)

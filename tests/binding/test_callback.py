@@ -406,6 +406,18 @@ def test_a_destroy_notification_ends_what_the_handle_keeps_needs_and_calls_back(
         guarded(earlier)(-4)
 
 
+def test_a_destroy_notification_keeps_a_need_that_is_closed_already():
+    gone = []
+    with Handle("need", gone.append) as need:
+        handle = Handle("ours", gone.append, needs=[need])
+    with handle:
+        notify = handle.callback(LISTENER, destroy_notify=True)
+    need.close()
+    assert gone == ["ours"]
+    guarded(notify)(1)
+    assert gone == ["ours", "need"]
+
+
 def test_a_handle_has_one_destroy_notification_which_takes_no_function(handle):
     with pytest.raises(TypeError, match="takes the place of a function"):
         handle.callback(LISTENER, abs, destroy_notify=True)

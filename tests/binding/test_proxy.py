@@ -292,6 +292,16 @@ def test_the_destructor_waits_for_a_buffer(device, log, make):
     assert log == ["device"]
 
 
+def test_a_buffer_that_comes_after_close_has_begun_is_guarded_too(device, log):
+    memory = ctypes.c_int(7)
+    raw = (ctypes.c_int * 1).from_address(ctypes.addressof(memory))
+    buffer = device.run(lambda: device.close() or raw)
+    device.close()
+    assert buffer[0] == 7 and log == []
+    del buffer
+    assert log == ["device"]
+
+
 def test_the_destructor_waits_for_a_buffer_of_cffi(device, log):
     ffi = cffi.FFI()
     buffer = device.run(ffi.buffer, ffi.new("char[]", b"ab"))
