@@ -5,6 +5,8 @@
 The C API is one struct of function pointers, so a function is known by its position alone. The
 wheels carry no header; the release archives and conda-forge's onnxruntime-cpp do. To bind another
 function, add it to FUNCTIONS and run this again. Needs `cc` and pycparser.
+
+Set ORT_C_API_HEADER to the header's path, and the tests check the positions against it.
 """
 
 import argparse
