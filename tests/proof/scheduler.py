@@ -3,6 +3,10 @@
 A schedule is a list of turns. `Turn(1, 20)` lets thread 1 take 20 steps and then preempts it;
 `Turn(1)` lets it go on until it sleeps or ends. Time is virtual: it passes only when a sleeper's
 timeout is chosen to expire.
+
+Two libraries were tried in place of this, and did not fit. `blanket` 1.0 plays one scripted order
+of lock operations, and does not search. `frontrun` 0.7 searches, but stalled on the core's sleep,
+and with that replaced could not finish a lease against a close within a test's time.
 """
 
 import _thread
