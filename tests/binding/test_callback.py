@@ -621,3 +621,24 @@ def test_callbacks_that_never_pause_are_refused_in_the_end_and_that_is_logged(ca
     until(lambda: handle.destroyed)
     [record] = caplog.records
     assert "'emitter' is closed, and overlapping callbacks" in record.message
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs free threading")
+def test_cffi_keeps_no_thread_state_for_a_thread_of_the_library(emitter_path):
+    """Another thread would delete that state, which can corrupt the heap."""
+    code = """
+        import sys, threading, cffi
+        from tests.binding.emitter import Binding
+        binding, local, seen = Binding(sys.argv[1], "cffi"), threading.local(), set()
+        def function(_):
+            seen.add(hasattr(local, "mark"))
+            local.mark = True
+            return 0
+        make = cffi.FFI().callback if sys.argv[2] == "plain" else binding.library.callback
+        binding.c.set_logger(pointer := make(binding.listener, function))
+        binding.c.start_logging()
+        binding.c.stop_logging()
+        print(True in seen)
+    """
+    assert run_clean(code, emitter_path, "guarded") == ["False"]
+    assert run(code, emitter_path, "plain").stdout == "True\n"

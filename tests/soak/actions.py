@@ -86,7 +86,8 @@ def callback(rng, handle):
         handle.callback(_PROTOTYPE, partial(block.use, has_lock=False))()
         # This one may meet the destructor, but never outlives what the resource depends on.
         late = handle.callback(_PROTOTYPE, partial(_call_back, block, a_while(rng)))
-    late()
+    with contextlib.suppress(ClosedError):  # it came after the destructor
+        lifeguard.guarded(late)()
 
 
 def _call_back(block, seconds):
