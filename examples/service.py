@@ -112,7 +112,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
         yield {"cache": cache, "model": current}
     finally:
         following.cancel()
-        # uvicorn dies by the SIGTERM that stopped it, so atexit will not do this.
+        # Here, and not left to the exit, so that it is logged and also happens outside Linux.
         with suppress(lifeguard.BusyError):  # the report will name what is still busy
             await cache.aclose(timeout=2)
             if current.former is not None:  # it may still be being destroyed

@@ -214,11 +214,11 @@ def test_control_a_plain_handler_runs_on_after_a_disconnect(tmp_path):
 
 
 @pytest.mark.slow
-def test_control_without_ashutdown_sigterm_runs_no_destructor(tmp_path):
+def test_without_ashutdown_the_default_handler_runs_the_destructors(tmp_path):
     with serving("uvicorn", make_folder(tmp_path), WITHOUT_SHUTDOWN="1") as server:
         assert server.terminate() == -signal.SIGTERM
     assert "Application shutdown complete" in server.log()
-    assert server.events(server.process.pid) == ["ready"]
+    assert server.events(server.process.pid) == ["ready", "session", "stream", "device"]
 
 
 @pytest.mark.slow
