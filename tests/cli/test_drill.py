@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 
 from lifeguard import ACCELERATED
 from lifeguard._cli import main
-from lifeguard._cli.drill import feed, report, system
+from lifeguard._cli.drill import feed, progress, report, system
 from lifeguard._cli.drill.hazards import HAZARDS
 from lifeguard._cli.drill.plan import BUILTIN_MODEL
 from lifeguard._cli.drill.subject import agree
@@ -64,7 +64,7 @@ def cells(result, hazard):
 
 def one_line(result):
     assert (result.status, result.out) == (2, "")
-    [line] = result.err.splitlines()
+    [line] = [line for line in result.err.splitlines() if not line.startswith(("trying", "  "))]
     assert line.startswith("lifeguard drill: ")
     return line
 
@@ -84,15 +84,17 @@ def test_the_built_in_model_with_only_the_ort_extra(drill, in_children, tmp_path
     finally:
         resource.setrlimit(resource.RLIMIT_CORE, limits)
     assert result.status == 0, result.out + result.err
-    for hazard in "close", "exit", "fork", "unload":
+    for hazard in "close", "exit", "fork", "unload", "stuck":
         assert cells(result, hazard)[1] == "1 of 1 clean"
-    assert "1 of 1 crashed" in result.out
+    # The other controls are races, which one trial need not lose.
+    if not system.lacks("crash"):
+        assert cells(result, "crash") == ["1 of 1 crashed", "1 of 1 clean"]
     assert cells(result, "status") == ["skipped", "skipped"]
     assert "needs TensorFlow" in result.out
     assert re.search(r"Cancel latency: median [\d.]+ m?s, worst", result.out)
-    assert re.search(r"PASSED in \d+ s: 4 of 4 trials clean with lifeguard", result.out)
+    assert re.search(r"PASSED in \d+ s: ([56]) of \1 trials clean with lifeguard", result.out)
     assert max(map(len, result.out.splitlines())) <= 80
-    assert "[3/5] fork, then exit\n" in result.err
+    assert result.err.startswith("trying the model\n") and "[3/7] fork, then exit\n" in result.err
     assert list(tmp_path.iterdir()) == []  # no core file
 
 
@@ -101,7 +103,8 @@ def test_the_whole_drill_shows_each_hazard(drill):
     result = drill()
     assert result.status == 0, result.out + result.err
     for hazard in TITLES:
-        if hazard != "status" or importlib.util.find_spec("tensorflow"):
+        has_its_library = hazard != "status" or importlib.util.find_spec("tensorflow")
+        if has_its_library and not system.lacks(hazard):
             unguarded, guarded = cells(result, hazard)
             assert "clean" not in unguarded and "not run" not in unguarded, result.out
             assert guarded == "5 of 5 clean"
@@ -320,6 +323,60 @@ def test_other_usual_sizes_are_tried(drill):
     assert result.status == 0 and "x float32[1, 512]" in result.out
 
 
+def looping(steps_for_each):
+    """It takes this many steps of `models.slow` for each item of its input beyond four."""
+    model = onnx.load_from_string(models.slow())
+    model.graph.input[0].CopyFrom(models.tensor("x", [1, "n"]))
+    model.graph.initializer.append(
+        helper.make_tensor("each", TensorProto.INT64, [], [steps_for_each])
+    )
+    model.graph.initializer.append(helper.make_tensor("least", TensorProto.INT64, [], [4]))
+    nodes = [
+        helper.make_node("Size", ["x"], ["size"]),
+        helper.make_node("Sub", ["size", "least"], ["more"]),
+        helper.make_node("Mul", ["more", "each"], ["steps"]),
+        *model.graph.node,
+    ]
+    graph = model.graph
+    return models.build(nodes, graph.input, graph.output, graph.initializer)
+
+
+SHORT_LIMITS = (
+    "if role == 'baseline.measure':\n"
+    "    from lifeguard._cli.drill.scenarios import baseline\n"
+    "    baseline._BRIEF, baseline._LONGEST = 0.1, 2"
+)
+
+
+@pytest.mark.slow
+def test_inputs_that_take_too_long_are_made_smaller(drill, in_children):
+    in_children(SHORT_LIMITS)
+    result = drill(write(looping(10**9)), "--only", "fork", "--trials", 1)
+    assert result.status == 0 and "x float32[1, 4]" in result.out, result.out + result.err
+
+
+@pytest.mark.slow
+def test_inputs_that_never_finish_show_progress_and_name_the_flag(drill, in_children, monkeypatch):
+    in_children(SHORT_LIMITS)
+    monkeypatch.setattr(progress, "_LONGEST_SILENCE", 0)
+    result = drill(write(looping(10**9)), "--dim", "n=5")
+    assert "  running on x float32[1, 5]: 0/1, " in result.err
+    assert "did not finish in 2 s" in one_line(result) and "--inputs FILE.npz" in one_line(result)
+
+
+@pytest.mark.slow
+def test_cancel_latency_is_measured_even_if_the_baseline_was_timed_on_a_busy_machine(
+    drill, in_children
+):
+    in_children(
+        "if role == 'baseline.measure':\n"
+        "    import time; clock = time.perf_counter; time.perf_counter = lambda: 100 * clock()"
+    )
+    result = drill("--only", "stuck", "--trials", 1)
+    assert "Cancel latency: median" in result.out
+    assert cells(result, "stuck") == ["1 of 1 hung", "1 of 1 clean"]
+
+
 def test_a_missing_extra():
     command = [sys.executable, "-S", *COMMAND[1:]]
     result = subprocess.run(command, cwd=children.ROOT, capture_output=True, text=True)
@@ -367,9 +424,10 @@ def test_the_command_itself_loads_no_native_library():
     assert children.run_clean(code) == ["[]"]
 
 
-def test_the_shipped_model_is_what_its_script_makes():
-    made = runpy.run_path(children.ROOT / "scripts" / "make_drill_model.py")["model"]()
-    assert onnx.load_from_string(made) == onnx.load(BUILTIN_MODEL)
+@pytest.mark.parametrize("name", ["builtin", "crash", "stuck"])
+def test_a_shipped_model_is_what_its_script_makes(name):
+    made = runpy.run_path(children.ROOT / "scripts" / "make_drill_model.py")[name]()
+    assert onnx.load_from_string(made) == onnx.load(Path(BUILTIN_MODEL).with_stem(name))
 
 
 def argument(name, element, shape):

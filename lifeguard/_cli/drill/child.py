@@ -8,13 +8,11 @@ from . import system
 from .plan import Plan
 from .stage import Stage
 
-_SETUP_ALLOWANCE = 60  # seconds, for imports from a cold disk
-
 
 def main(role: str, plan: str) -> None:
     system.prepare()
     stage = Stage(Plan(**json.loads(plan)))
-    stage.allow(_SETUP_ALLOWANCE + stage.plan.patience)
+    stage.allow_a_start()
     scenario, side = role.split(".")
     try:
         getattr(importlib.import_module(f"{__package__}.scenarios.{scenario}"), side)(stage)

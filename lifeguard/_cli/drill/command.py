@@ -63,8 +63,8 @@ def _check_requirements(model: str | None) -> None:
 
 def _drill(plan: Plan, hazards: list[Hazard], trials: int) -> bool:
     started = time.monotonic()
-    with Progress("trying the model", 1, quiet_unless_live=True):
-        [baseline] = play(plan, "baseline.measure")
+    with Progress("trying the model", 1) as progress:
+        [baseline] = play(plan, progress, "baseline.measure")
     if baseline.verdict != "clean":
         if "verdict" in baseline.facts:
             raise _CannotRun(baseline.detail)
@@ -79,8 +79,8 @@ def _drill(plan: Plan, hazards: list[Hazard], trials: int) -> bool:
     for number, hazard in enumerate(hazards, 1):
         with Progress(f"[{number}/{len(hazards)}] {hazard.title}", trials) as progress:
             rows.append(_try(hazard, plan, trials, progress))
-    with Progress("cancel latency", 1, quiet_unless_live=True):
-        [cancel] = play(plan, "cancel.measure")
+    with Progress("cancel latency", 1) as progress:
+        [cancel] = play(plan, progress, "cancel.measure")
     results = report.Results(rows, cancel)
     Progress.make_room()
     print(report.findings(results, time.monotonic() - started))
@@ -95,7 +95,9 @@ def _try(hazard: Hazard, plan: Plan, trials: int, progress: Progress) -> report.
     for index in range(trials):
         # Spread over the first half of a run, as a run's length varies.
         trial = dataclasses.replace(plan, phase=(index + 0.5) / trials / 2)
-        unguarded, guarded = play(trial, f"{hazard.name}.unguarded", f"{hazard.name}.guarded")
+        unguarded, guarded = play(
+            trial, progress, f"{hazard.name}.unguarded", f"{hazard.name}.guarded"
+        )
         row.unguarded.append(unguarded)
         row.guarded.append(guarded)
         if guarded.verdict == "skipped":

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Feed: TypeAlias = dict[str, NDArray[Any]]
+Made: TypeAlias = tuple[Feed, dict[str, int]]  # with the size that each symbolic dimension got
 
 _TENSOR = re.compile(r"tensor\((bool|u?int(?:8|16|32|64)|float16|float|double|string)\)")
 _NUMPY_NAMES = {"float": "float32", "string": "object"}
@@ -29,6 +30,7 @@ class Guess(NamedTuple):
     integer: int = 0  # the one value that is an index into any table
 
 
+_DIVISORS = (4, 16)
 _FIRST_GUESS = Guess()
 _GUESSES = (
     _FIRST_GUESS,
@@ -40,18 +42,27 @@ _GUESSES = (
 )
 
 
-def candidates(
-    inputs: Sequence[Any], dimensions: Mapping[str, int]
-) -> Iterator[tuple[Feed, dict[str, int]]]:
-    """Make up feeds that suit the usual kinds of model, the likeliest first."""
+def candidates(inputs: Sequence[Any], dimensions: Mapping[str, int]) -> Iterator[list[Made]]:
+    """Make up feeds that suit the usual kinds of model, the likeliest first.
+
+    Each comes with smaller ones of its kind, to be tried in turn if a run takes too long.
+    """
     for guess in _GUESSES:
-        yield make_up(inputs, dimensions, guess)
+        series = [make_up(inputs, dimensions, guess)]
+        for divisor in _DIVISORS:
+            middle, last = (max(1, size // divisor) for size in guess[:2])
+            smaller = make_up(
+                inputs, dimensions, guess._replace(middle_axis=middle, last_axis=last)
+            )
+            if smaller[1] != series[-1][1]:
+                series.append(smaller)
+        yield series
 
 
 def make_up(
     inputs: Sequence[Any], dimensions: Mapping[str, int], guess: Guess = _FIRST_GUESS
-) -> tuple[Feed, dict[str, int]]:
-    """Return a feed for these NodeArgs, and the size that each symbolic dimension got.
+) -> Made:
+    """Return a feed for these NodeArgs.
 
     `dimensions` may give an axis by its name or, for that axis alone, as "INPUT:AXIS".
     """

@@ -27,4 +27,6 @@ HAZARDS = (
         "status freed before a finalizer",
         "TensorFlow's TF_DeleteSession with a shared status",
     ),
+    Hazard("crash", "a kernel that crashes", "a stock session divides the least int64 by -1"),
+    Hazard("stuck", "a call that cannot be stopped", "a stock session in one very long kernel"),
 )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 BUILTIN_MODEL = str(Path(__file__).with_name("builtin.onnx"))
+CRASHING_MODEL = str(Path(__file__).with_name("crash.onnx"))
+STUCK_MODEL = str(Path(__file__).with_name("stuck.onnx"))
 
 
 @dataclass(frozen=True)

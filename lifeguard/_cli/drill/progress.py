@@ -1,10 +1,12 @@
-"""Progress on stderr: a bar that erases itself on a terminal, and else a line for each step."""
+"""Progress on stderr: a bar that erases itself on a terminal, and else a line now and then."""
 
 import os
 import sys
+import time
 from typing import Self
 
 _WIDTH = 20
+_LONGEST_SILENCE = 10  # seconds between lines
 
 
 def _is_live() -> bool:
@@ -12,16 +14,16 @@ def _is_live() -> bool:
 
 
 class Progress:
-    def __init__(self, label: str, total: int, *, quiet_unless_live: bool = False) -> None:
+    def __init__(self, label: str, total: int) -> None:
         self._label = label
         self._total = total
         self._done = 0
-        self._quiet = quiet_unless_live
+        self._began = self._spoke = time.monotonic()
 
     def __enter__(self) -> Self:
-        if not (_is_live() or self._quiet):
+        if not _is_live():
             print(self._label, file=sys.stderr, flush=True)
-        self._draw()
+        self.tick()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -29,11 +31,17 @@ class Progress:
 
     def advance(self) -> None:
         self._done += 1
-        self._draw()
+        self.tick()
 
-    def _draw(self) -> None:
+    def tick(self, doing: str = "") -> None:
+        """Show that the step is still going on. Call it about once a second."""
+        now = time.monotonic()
+        state = f"{self._done}/{self._total}, {now - self._began:.0f} s"
         bar = "#" * (_WIDTH * self._done // self._total)
-        _overwrite(f"{self._label:40} [{bar:.<{_WIDTH}}] {self._done}/{self._total}")
+        _overwrite(f"{doing or self._label:40.40} [{bar:.<{_WIDTH}}] {state}")
+        if not _is_live() and now - self._spoke >= _LONGEST_SILENCE:
+            self._spoke = now
+            print(f"  {doing or 'done'}: {state}", file=sys.stderr, flush=True)
 
     @staticmethod
     def make_room() -> None:

@@ -19,6 +19,8 @@ from .plan import Plan
 if TYPE_CHECKING:
     from .trial import Verdict
 
+_START = 60  # seconds
+
 
 class Stage:
     def __init__(self, plan: Plan) -> None:
@@ -35,9 +37,13 @@ class Stage:
         self.allow(self.plan.patience)
 
     def allow(self, seconds: float) -> None:
-        """Count it as a hang if the process is still here after `seconds`; 0 for no limit."""
-        self.report(deadline=time.monotonic() + seconds if seconds else math.inf)
+        """Count it as a hang if the process is still here after `seconds`."""
+        self.report(deadline=time.monotonic() + seconds)
         system.set_alarm(math.ceil(seconds))
+
+    def allow_a_start(self) -> None:
+        """Give a new process the time to import its libraries, even from a cold disk."""
+        self.allow(_START + self.plan.patience)
 
     def end(self, verdict: "Verdict", detail: str) -> NoReturn:
         self.report(verdict=verdict, detail=" ".join(detail.split()))

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+import lifeguard
+
 from .feed import Feed
 from .plan import Plan
 from .stage import Stage
@@ -21,6 +23,20 @@ def load(session_type: Any, plan: Plan, threads: int = 0) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     return session_type(plan.model, options, providers=[(plan.provider, plan.provider_options)])
+
+
+def isolated(stage: Stage, model: str, **options: Any) -> Any:
+    """A session in a worker that restarts, on the CPU."""
+
+    def load_there() -> Any:
+        from lifeguard.ort import InferenceSession
+
+        return InferenceSession(model, providers=["CPUExecutionProvider"])
+
+    try:
+        return lifeguard.isolate(load_there, restart=True, **options)
+    except ImportError:
+        stage.end("skipped", "needs cloudpickle and psutil (the isolate extra)")
 
 
 class Sample:

@@ -21,7 +21,12 @@ if sys.platform == "win32":
     HUNG = -1  # no process has this status: there is no alarm, and the command ends the trial
     _NO_DIALOGS = 3  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERRORBOX
     _ERROR_STATUSES = range(0xC0000000, 0xD0000000)
-    _CRASHES = {0xC0000005: "access violation", 0xC0000374: "heap corruption", 0xC0000409: "abort"}
+    _CRASHES = {
+        0xC0000095: "integer overflow",
+        0xC0000005: "access violation",
+        0xC0000374: "heap corruption",
+        0xC0000409: "abort",
+    }
 
     def lacks(hazard: str) -> str | None:
         return {
@@ -56,6 +61,8 @@ else:
     HUNG = -signal.SIGALRM
 
     def lacks(hazard: str) -> str | None:
+        if hazard == "crash" and os.uname().machine != "x86_64":
+            return "only x86 traps on the division that crashes the kernel"
         is_unloading_unseen = hazard == "unload" and sys.platform != "linux"
         return "libraries are unloaded only on Linux and Windows" if is_unloading_unseen else None
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 from . import system
 from .plan import Plan
+from .progress import Progress
 
 _ENVIRONMENT = {
     **system.POISON,
@@ -32,12 +33,12 @@ class Outcome(NamedTuple):
     facts: dict[str, Any]  # all that the child reported
 
 
-def play(plan: Plan, *roles: str) -> list[Outcome]:
+def play(plan: Plan, progress: Progress, *roles: str) -> list[Outcome]:
     """Run a child for each role, such as "fork.guarded", all at once."""
     with contextlib.ExitStack() as stack:
         children = [stack.enter_context(_child(plan, role)) for role in roles]
         return [
-            judge(_wait(process, reports), _read(reports), _read(noise))
+            judge(_wait(process, reports, progress), _read(reports), _read(noise))
             for process, reports, noise in children
         ]
 
@@ -65,11 +66,13 @@ def _child(plan: Plan, role: str) -> Iterator[tuple[subprocess.Popen[bytes], Pat
             process.kill()
 
 
-def _wait(process: subprocess.Popen[bytes], reports: Path) -> int:
+def _wait(process: subprocess.Popen[bytes], reports: Path, progress: Progress) -> int:
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             return process.wait(0.5)
-        if time.monotonic() > _facts(_read(reports)).get("deadline", math.inf) + _MARGIN:
+        facts = _facts(_read(reports))
+        progress.tick(facts.get("doing", ""))
+        if time.monotonic() > facts.get("deadline", math.inf) + _MARGIN:
             process.kill()
             return system.HUNG
 
@@ -90,6 +93,9 @@ def judge(status: int, reports: str, stderr: str) -> Outcome:
     """A child that never reached its hazard is "not run", however it ended."""
     facts = _facts(reports)
     status = status or facts.get("forked_status", 0)
+    if status == system.HUNG and facts.get("if_hung"):
+        facts.update(verdict="not run", detail=facts["if_hung"])
+        return Outcome("not run", facts["if_hung"], facts)
     verdict, detail = _ending(status, facts, stderr.strip().splitlines())
     if verdict != "skipped" and not facts.get("armed"):
         is_fatal = verdict in ("crashed", "hung")

@@ -11,6 +11,7 @@ from ..subject import Sample, load
 
 _MOST_SAMPLES = 20
 _FEWEST_SAMPLES = 3
+_MOST_MISSES = 40  # runs that had ended before their cancel
 _SECONDS = 3  # of runs, which sets the number of samples
 _SHORTEST_RUN = 0.001  # below this, a sleep cannot aim at a point in the run
 
@@ -32,14 +33,15 @@ def measure(stage: Stage) -> None:
     count = 0
     if plan.run_seconds >= _SHORTEST_RUN:
         count = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(_SECONDS / plan.run_seconds)))
-    latencies, stopped = [], 0
+    latencies: list[float] = []
+    stopped, misses, length = 0, 0, plan.run_seconds
     with ThreadPoolExecutor(1) as thread:
-        for index in range(count):
+        while len(latencies) < count and misses < _MOST_MISSES:
             stage.allow(plan.patience)
             running = thread.submit(run)
             while not (session.handle.leases or running.done()):
                 time.sleep(0)
-            time.sleep(plan.run_seconds * (index + 0.5) / count)
+            time.sleep(length * (len(latencies) + 0.5) / count)
             cancelled_at = time.perf_counter()
             session.cancel()
             ended_at, was_stopped = running.result()
@@ -47,5 +49,7 @@ def measure(stage: Stage) -> None:
             if ended_at > cancelled_at:
                 latencies.append(ended_at - cancelled_at)
                 stopped += was_stopped
+            else:  # the baseline was timed while the machine was busier, or this thread woke late
+                misses, length = misses + 1, 0.7 * length
     sample.check(stage, session)
     stage.report(latencies=latencies, stopped=stopped)

@@ -3,6 +3,7 @@
 This is about the library and not the model, so it always uses the built-in one, on the CPU.
 """
 
+import time
 from pathlib import Path
 
 from lifeguard._platform.mappings import unload
@@ -52,5 +53,9 @@ def _prepare(stage: Stage) -> tuple[Path, set[str]]:
 def _check(stage: Stage, library: Path, threads: set[str]) -> None:
     if system.is_mapped(library):
         stage.end("leaked", "the library is still mapped")
-    if system.threads() - threads:
-        stage.end("leaked", "its threads are still running")
+    # A thread of lifeguard's own lingers for a moment, in case there is more work.
+    limit = time.monotonic() + stage.plan.patience / 2
+    while system.threads() - threads:
+        if time.monotonic() > limit:
+            stage.end("leaked", "its threads are still running")
+        time.sleep(0.01)
