@@ -4,6 +4,7 @@ throughput of a cache on keys that fit. All options are the defaults.
 It downloads 420 MB of models on first use, and reads the memory from /proc.
 """
 
+import contextlib
 import importlib.util
 import random
 import re
@@ -14,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 from huggingface_hub import hf_hub_download
 
 from benchmarks.comparison import Row, ratio
@@ -27,6 +29,8 @@ import onnxruntime  # after lifeguard.ort, which turns its telemetry off
 CLIENTS, REQUESTS = 6, 8  # for each client
 MB = 2**20
 REST = 2  # seconds
+# For isolated models, in MB. The ceiling adds the server, and a watching process for each model.
+ISOLATE, ISOLATED_BUDGET, CEILING = 600, 2200, 2400
 PLAIN_HEAP = {"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": ""}  # the tests poison their servers' heaps
 
 SPEECH = [
@@ -80,6 +84,7 @@ def measure() -> Iterator[Row]:
             detail = f"{at_rest:.0f} MB"
             yield Row(f"{subject}, at rest", against, at_rest / budget, must, detail=detail)
             yield Row(f"{subject}, at its peak", against, peak / budget, detail=f"{peak:.0f} MB")
+        yield peak_when_isolated(folder, models)
     fitting = {name: models[name] for name in ("minilm.onnx", "recognise.onnx", "detect.onnx")}
     slowdown, detail = compare_throughput(fitting, budget)
     against = "stock sessions, all kept loaded"
@@ -88,7 +93,40 @@ def measure() -> Iterator[Row]:
 
 def load_test(app, folder, models, budget):
     """The growth in MB: `REST` seconds after the last request, and at the peak."""
+    with serving("uvicorn", folder, app, MODEL_BUDGET_MB=str(budget), **PLAIN_HEAP) as server:
+        at_start = resident(server, "VmRSS")
+        send_requests(server, models)
+        time.sleep(REST)
+        at_rest, peak = resident(server, "VmRSS"), resident(server, "VmHWM")
+    folder.with_name("log").unlink()
+    return at_rest - at_start, peak - at_start
 
+
+def peak_when_isolated(folder, models):
+    """An upper bound: every 20 ms, the sum of the peaks of all the processes that are alive."""
+    settings = {"MODEL_BUDGET_MB": str(ISOLATED_BUDGET), "MODEL_ISOLATE_MB": str(ISOLATE)}
+    with (
+        serving("uvicorn", folder, "examples.service:app", **settings, **PLAIN_HEAP) as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        root, peak = psutil.Process(server.process.pid), 0.0
+        sending = thread.submit(send_requests, server, models)
+        while not sending.done():
+            peak = max(peak, sum(map(peak_of, [root, *root.children(recursive=True)])))
+            time.sleep(0.02)
+        sending.result()
+    subject = "resident memory of the whole process tree with isolated models, at its peak"
+    return Row(subject, f"a budget of {ISOLATED_BUDGET} MB", peak, CEILING, unit=" MB")
+
+
+def peak_of(process):
+    with contextlib.suppress(OSError, TypeError):  # it has ended
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) / 1024
+    return 0
+
+
+def send_requests(server, models):
     def post(client, name, feed):
         client.timeout, status = 600, 504
         while status == 504:  # so that both services do the same work, however slow the machine
@@ -100,15 +138,9 @@ def load_test(app, folder, models, budget):
         for name in chance.choices(list(models), k=REQUESTS):
             post(client, name, chance.choice(models[name][1]))
 
-    with serving("uvicorn", folder, app, MODEL_BUDGET_MB=str(budget), **PLAIN_HEAP) as server:
-        at_start = resident(server, "VmRSS")
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            list(pool.map(ask, range(CLIENTS), [server.connect() for _ in range(CLIENTS)]))
-        post(server.connect(), "minilm.onnx", TOKENS[-1])  # the largest run is the last
-        time.sleep(REST)
-        at_rest, peak = resident(server, "VmRSS"), resident(server, "VmHWM")
-    folder.with_name("log").unlink()
-    return at_rest - at_start, peak - at_start
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        list(pool.map(ask, range(CLIENTS), [server.connect() for _ in range(CLIENTS)]))
+    post(server.connect(), "minilm.onnx", TOKENS[-1])  # the largest run is the last
 
 
 def compare_throughput(models, budget):

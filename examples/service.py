@@ -3,19 +3,23 @@
     MODEL_DIR=models uvicorn examples.service:app
 
 MODEL_DIR holds .onnx files. Each is loaded when it is asked for, within MODEL_BUDGET_MB. If a text
-file `current` there names one, that is also kept loaded, for /run. See docs/serving.md.
+file `current` there names one, that is also kept loaded, for /run. With MODEL_ISOLATE_MB, each
+model runs in a process of its own, which may use that much beyond the model. See docs/serving.md.
 """
 
 import asyncio
+import json
 import logging
 import os
+import signal
 from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi import Body, Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -26,6 +30,7 @@ FOLDER = Path(os.environ["MODEL_DIR"])
 CURRENT = FOLDER / "current"
 BUDGET = float(os.environ.get("MODEL_BUDGET_MB", 2048)) * 2**20
 IDLE = float(os.environ.get("MODEL_IDLE_SECONDS", 600))
+ISOLATE = float(os.environ.get("MODEL_ISOLATE_MB", 0)) * 2**20
 
 Feed = dict[str, list[Any]]
 Timeout = Annotated[float, Query(gt=0, le=20)]
@@ -51,13 +56,39 @@ def known_model(name: str) -> Path:
         raise HTTPException(404, str(error)) from error
 
 
+def isolated_size(path: Path) -> float:
+    """It is the worker's limit too, so the budget holds at the peak, and not only at rest."""
+    return model_size(path) + ISOLATE
+
+
+def load_isolated(path: Path) -> Any:
+    class Model(InferenceSession):  # defined here, so that the worker need not import this module
+        def run_each(self, feeds: list[Feed]) -> Iterator[list[Any]]:
+            for feed in feeds:
+                yield self.run(None, feed)
+
+    limit = isolated_size(path)
+    return lifeguard.isolate(lambda: Model(path), restart=True, memory_limit=limit, name=path.name)
+
+
 def open_cache() -> lifeguard.Cache[Path, InferenceSession]:
+    if ISOLATE:
+        return lifeguard.Cache(
+            load_isolated,
+            budget=BUDGET,
+            size=isolated_size,
+            measure=lambda model: lifeguard.usage(model).memory,
+            idle=IDLE,
+            name="models",
+        )
     return lifeguard.Cache(
         InferenceSession, budget=BUDGET, size=model_size, idle=IDLE, name="models"
     )
 
 
 async def load(name: str) -> InferenceSession:
+    if ISOLATE:
+        return await asyncio.to_thread(load_isolated, find(name))
     return await InferenceSession.aload(find(name))
 
 
@@ -100,6 +131,21 @@ class CurrentModel:
                 log.error("keeping the old model: %s", error)
 
 
+def hear_of_sigterm() -> asyncio.Event:
+    """uvicorn waits for open requests before it ends the lifespan, so a stream has to be told."""
+    stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+    servers = signal.getsignal(signal.SIGTERM)
+
+    def on_sigterm(*details: Any) -> None:
+        loop.call_soon_threadsafe(stopping.set)
+        servers(*details)
+
+    if callable(servers):
+        with suppress(ValueError):  # a test client runs the lifespan on another thread
+            signal.signal(signal.SIGTERM, on_sigterm)
+    return stopping
+
+
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     if not FOLDER.is_dir():
@@ -109,7 +155,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
     cache = open_cache()
     following = asyncio.create_task(current.follow())
     try:
-        yield {"cache": cache, "model": current}
+        yield {"cache": cache, "model": current, "stopping": hear_of_sigterm()}
     finally:
         following.cancel()
         # Here, and not left to the exit, so that it is logged and also happens outside Linux.
@@ -141,17 +187,25 @@ async def answer(request: Request, work: Coroutine[Any, Any, list[Any]]) -> list
         return working.result()
     except HTTPException:
         raise
-    except lifeguard.DeadlineError as error:
-        raise HTTPException(504, str(error)) from error
-    except lifeguard.LifeguardError as error:
-        raise HTTPException(503, str(error)) from error
     except Exception as error:
-        raise HTTPException(500, f"the model cannot be loaded: {error}") from error
+        raise as_http(error, 500, "the model cannot be loaded: ") from error
 
 
-async def infer(session: Any, feed: Feed, timeout: float | None = None) -> list[Any]:
+def as_http(error: Exception, status: int, prefix: str = "") -> HTTPException:
+    """`status` and `prefix` are for an error that is not lifeguard's."""
+    if isinstance(error, lifeguard.CrashedError):
+        log.error("%s", error)  # it has the worker's stack, which is not for clients
+        return HTTPException(500, "the model's process has crashed or run out of memory")
+    if isinstance(error, TimeoutError) and not isinstance(error, lifeguard.BusyError):
+        return HTTPException(504, str(error) or "the request passed its deadline")
+    if isinstance(error, lifeguard.LifeguardError):
+        return HTTPException(503, str(error))
+    return HTTPException(status, f"{prefix}{error}")
+
+
+async def infer(session: Any, feed: Feed) -> list[Any]:
     try:
-        return [output.tolist() for output in await session.arun(None, feed, timeout=timeout)]
+        return [output.tolist() for output in await session.arun(None, feed)]
     except lifeguard.LifeguardError:
         raise
     except Exception as error:  # onnxruntime's errors have no base class of their own
@@ -175,6 +229,69 @@ async def run_model(
     return await answer(request, work())
 
 
+class Lines(Response):
+    """A line of JSON for each feed, as the model's generator gives it.
+
+    A StreamingResponse could not be stopped while it waits for a client that has stopped reading.
+    """
+
+    def __init__(self, request: Request, path: Path, feeds: list[Feed], timeout: float) -> None:
+        super().__init__()
+        self.state, self.path, self.feeds, self.timeout = request.state, path, feeds, timeout
+        self.is_loaded = self.has_begun = False
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        sending = asyncio.create_task(self.send_all(send))
+        tasks = [sending, *map(asyncio.ensure_future, [receive(), self.state.stopping.wait()])]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            stopped = lifeguard.CallCancelledError("the server is stopping")
+            error = sending.exception() if sending.done() else stopped
+        finally:
+            for task in tasks:
+                task.cancel()
+        failure = error and as_http(error, 422 if self.is_loaded else 500)
+        if failure and not self.has_begun:
+            await JSONResponse({"detail": failure.detail}, failure.status_code)(
+                scope, receive, send
+            )
+            return
+        last = line({"status": failure.status_code, "detail": failure.detail}) if failure else b""
+        with suppress(TimeoutError):  # the server then drops the connection
+            async with asyncio.timeout(1):
+                await send({"type": "http.response.body", "body": last})
+
+    async def send_all(self, send: Any) -> None:
+        async with asyncio.timeout(self.timeout), self.state.cache.alease(self.path) as model:
+            self.is_loaded = True
+            async with aclosing(model.run_each(self.feeds)) as stream:
+                async for outputs in stream:
+                    if not self.has_begun:
+                        self.has_begun = True
+                        headers = [(b"content-type", b"application/jsonl")]
+                        await send(
+                            {"type": "http.response.start", "status": 200, "headers": headers}
+                        )
+                    body = line([output.tolist() for output in outputs])
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+@app.post("/models/{name}/stream")
+async def stream_model(
+    request: Request,
+    path: Annotated[Path, Depends(known_model)],
+    feeds: Annotated[list[Feed], Body(min_length=1)],
+    timeout: Timeout = 5,
+) -> Response:
+    if not ISOLATE:
+        raise HTTPException(501, "streams come from isolated models; set MODEL_ISOLATE_MB")
+    return Lines(request, path, feeds, timeout)
+
+
 @app.post("/models/{name}/reload", status_code=204)
 async def reload(request: Request, path: Annotated[Path, Depends(known_model)]) -> None:
     try:
@@ -192,8 +309,8 @@ async def run_current(request: Request, feed: Feed, timeout: Timeout = 5) -> lis
         raise HTTPException(404, "there is no current model; choose one with PUT /model/NAME")
 
     async def work() -> list[Any]:
-        with slot.lease() as session:
-            return await infer(session, feed, timeout)
+        with lifeguard.deadline(timeout), slot.lease() as session:
+            return await infer(session, feed)
 
     return await answer(request, work())
 

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 
 # In seconds.
 _BUSY_LOOK, _IDLE_LOOK = 0.01, 1.0  # between looks at a worker's memory, if it has a limit
-_FOR_THE_STACK = 0.05
+_FOR_THE_STACK = 0.5  # a worker normally writes it and dies at once
+_LEAST_GRACE = 0.25  # for a call that is not running
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # before a restart
 _HEALTHY_LIFE = 10.0
 
@@ -268,7 +269,7 @@ class Keeper:
         elif not call.has_been_sent:
             return
         else:  # it has only a generator to close, and must not be killed for a `grace` of 0
-            due = max(due, monotonic() + _FOR_THE_STACK)
+            due = max(due, monotonic() + _LEAST_GRACE)
         if self.sleep_until(link.is_idle, due, for_answer=True):
             link.send(Ask.END, NOTHING)
             if self.sleep_until(link.is_idle, due, for_answer=True):

@@ -114,7 +114,8 @@ def test_restarts_that_fail_back_off_and_fail_the_waiting_calls_until_one_works(
 
 
 def take(megabytes):
-    return b"x" * (megabytes << 20)
+    """In steps that release the GIL, without which Windows cannot give a stack."""
+    return [time.sleep(0) or b"x" * (1 << 20) for _ in range(megabytes)]
 
 
 def test_passing_the_memory_limit_fails_the_call_that_did_it():

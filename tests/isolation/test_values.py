@@ -4,6 +4,7 @@ import copy
 import os
 import sqlite3
 import subprocess
+import sys
 import threading
 import traceback
 
@@ -79,7 +80,7 @@ def test_large_strings_and_many_buffers_cross_whole(shared):
     )
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="it reads Linux's /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's /proc")
 def test_the_memory_of_a_very_large_message_is_given_back(shared):
     def shared_bytes():
         with open(f"/proc/{pid}/status") as file:

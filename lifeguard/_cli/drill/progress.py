@@ -41,7 +41,7 @@ class Progress:
         _overwrite(f"{doing or self._label:40.40} [{bar:.<{_WIDTH}}] {state}")
         if not _is_live() and now - self._spoke >= _LONGEST_SILENCE:
             self._spoke = now
-            print(f"  {doing or 'done'}: {state}", file=sys.stderr, flush=True)
+            print(f"  {doing or 'still going'}: {state}", file=sys.stderr, flush=True)
 
     @staticmethod
     def make_room() -> None:
