@@ -12,6 +12,7 @@ import gc
 import itertools
 import json
 import logging
+import os
 import random
 import signal
 import sys
@@ -117,16 +118,24 @@ class Soak:
             self.seen.append(type(error).__name__)
 
     def keep_killing(self, is_over):
-        """It keeps pace with the machine, so that about half of the workers get to serve."""
-        while not is_over.wait(1.5 * self.random.random() * self.start_takes):
+        """It keeps pace with the machine, so that many of the workers get to serve."""
+        while not is_over.wait(self.random.random() * self.start_takes):
             keepers = [each for alive in list(pool._pools) for each in alive._running.copy()]
-            with suppress(IndexError, AttributeError, psutil.Error):
-                chosen = self.random.choice(keepers)
-                is_starting = chosen.user.get(None) is chosen and chosen.link.sent
-                warden = psutil.Process(chosen._process._warden)
-                if warden.ppid() == psutil.Process().pid:
-                    warden.children()[0].kill()
-                    self.seen.append("shot: starting" if is_starting else "shot: serving")
+            for chosen in self.random.sample(keepers, bool(keepers)):
+                self.shoot(chosen)
+                while self.random.random() < 0.8:  # and its successors, early in their start
+                    time.sleep(self.random.random() * self.start_takes / 8)
+                    self.shoot(chosen)
+
+    def shoot(self, chosen):
+        """The worker, or its warden if there is no worker to be found yet."""
+        with suppress(AttributeError, psutil.Error):
+            is_starting = chosen.user.get(None) is chosen
+            warden = psutil.Process(chosen._process._warden)
+            target = psutil.Process(chosen.link.pid or warden.pid)
+            if warden.ppid() == os.getpid() and (target == warden or target.ppid() == warden.pid):
+                target.kill()
+                self.seen.append("shot: starting" if is_starting else "shot: serving")
 
     def use_one_stand_in(self):
         began = time.monotonic()
@@ -135,7 +144,7 @@ class Soak:
                 partial(Victim, self.ledger), workers=2, restart=True, grace=0.02
             )
         except lifeguard.CrashedError:
-            self.start_takes *= 1.1
+            self.start_takes *= 1.02
             return self.seen.append("crash: start")
         self.start_takes = time.monotonic() - began
         enough = len(self.kills) + self.random.randrange(2 * KILLS_PER_STAND_IN)
@@ -176,7 +185,7 @@ def main(kills, seed=0):
     logging.getLogger("lifeguard").setLevel(logging.CRITICAL)  # restarts do keep failing
     unraisable = []  # Ctrl-C may land in a finalizer
     sys.unraisablehook = lambda failure: unraisable.append(failure.exc_type)
-    keeper._LONGEST_PAUSE = 0.05
+    keeper._LONGEST_PAUSE = 0.005
     with tempfile.NamedTemporaryFile() as ledger:
         before, soak = holdings(), Soak(ledger.name, seed)
         soak.count_kills()
