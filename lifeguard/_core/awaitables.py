@@ -40,10 +40,22 @@ async def aclose(find_roots: Callable[[], list[Node]], cancel: bool, timeout: fl
     announce(roots, cancel)
     nodes = list(owned(roots))
     gate.mark(roots, reach)
+
     # A task that has one of the leases does not wait, and its release finishes the job there.
-    wait = not any(is_in_the_way(is_mine, node) for node in nodes if node.busy or node.lock)
-    finish = partial(run_close, roots, reach, cancel, wait)
-    await _aside(finish, timeout, nodes if wait else [], cancel)
+    def can_wait() -> bool:
+        return not any(is_in_the_way(is_mine, node) for node in nodes if node.busy or node.lock)
+
+    def finish(timeout: float) -> None:
+        if cancel and not waits:  # a hook may end the task's lease, as that of a stream does
+            try:
+                cancel_closed([node for node in nodes if node.busy])
+            finally:
+                run_close(roots, reach, False, can_wait(), timeout)
+        else:
+            run_close(roots, reach, cancel, waits, timeout)
+
+    waits = can_wait()
+    await _aside(finish, timeout, nodes if waits else [], cancel)
 
 
 async def ashutdown(*, timeout: float | None = 5.0) -> ShutdownReport:

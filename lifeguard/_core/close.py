@@ -100,7 +100,12 @@ def _is_asked_from_within(roots: list[Node]) -> bool:
 def _finish(sweep: Sweep, cancel: bool, wait: bool, timeout: float) -> None:
     if process.halted and _is_too_late(sweep):
         cancel = wait = False
-    if wait and not in_collector() and not has_a_lease(stands_still, sweep):
+    wait = wait and not in_collector()
+    is_in_own_way = wait and has_a_lease(stands_still, sweep)
+    if is_in_own_way and cancel:  # a hook may end the caller's lease, as that of a stream does
+        cancel_closed(sweep.draining)
+        cancel, is_in_own_way = False, has_a_lease(stands_still, sweep)
+    if wait and not is_in_own_way:
         try:
             _Closing(sweep, cancel, timeout).block()
         except BusyError:  # `run_close` does this too, but there Ctrl-C could cut it short for good

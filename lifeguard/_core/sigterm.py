@@ -35,13 +35,14 @@ from .._platform.stdlib import (
     set_python_handler,
 )
 from .._platform.timer import Later, timer
+from .cancel import cancel_each
 from .close import run_close
 from .collector import in_collector
 from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
 from .node import Node
 from .process import process
 
-_POLL, _CROWDED = 0.1, 1.0  # seconds
+_POLL, _MOMENT = 0.1, 1.0  # seconds
 _TRIES = 1000
 
 
@@ -175,9 +176,12 @@ def _must_go_on() -> bool:
     held = [node for node in gate.nodes() if _is_held_here(node)]
     for node in held:
         gate.watch(node, _state, partial(_on_release, node))
-    if len(_state.holders) > 1 and _time_left() <= time_to_die() - min(_CROWDED, time_to_die() / 2):
+    called, moment = [node for node in held if node.calls()], min(_MOMENT, time_to_die() / 2)
+    if len(_state.holders) > 1 and _time_left() <= time_to_die() - moment:
         # Tasks whose leases overlap may never leave a gap, unless new ones are refused.
-        run_close([node for node in held if node.calls()], ALONE, False, False, inf)
+        run_close(called, ALONE, False, False, inf)
+    if _time_left() <= moment:  # or the resource would be abandoned
+        cancel_each(called)
     return bool(held) or in_collector()
 
 

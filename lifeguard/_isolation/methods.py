@@ -10,7 +10,17 @@ from functools import partialmethod
 from typing import Literal, TypeAlias
 
 # The special methods that a stand-in has if its object does.
-SPECIAL = ("__call__", "__contains__", "__getitem__", "__iter__", "__len__")
+SPECIAL = (
+    "__array__",
+    "__bool__",
+    "__call__",
+    "__contains__",
+    "__delitem__",
+    "__getitem__",
+    "__iter__",
+    "__len__",
+    "__setitem__",
+)
 
 _AWAITABLE = re.compile(r"(<class ')?([\w.]+\.)?(Awaitable|Coroutine)\b")
 
@@ -20,7 +30,9 @@ Kind: TypeAlias = Literal["plain", "async", "stream"]
 
 def methods_of(obj: object) -> dict[str, Kind]:
     """Those of its class. No property is read, and any other attribute is asked about when used."""
-    found = {}
+    found: dict[str, Kind] = {}
+    if hasattr(type(obj), "__array_interface__"):  # which has an address in the worker
+        found["__array__"] = "plain"
     for name in dir(type(obj)):
         if name.startswith("__") and name not in SPECIAL:
             continue

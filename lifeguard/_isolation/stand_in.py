@@ -70,9 +70,6 @@ class StandIn(Closeable):
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._lifeguard_pool.methods]
 
-    def __bool__(self) -> bool:
-        return True
-
     def __repr__(self) -> str:
         handle = self._lifeguard_handle()
         state = "closed" if handle is None or handle.closed else "open"

@@ -9,8 +9,9 @@ import copyreg
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
-from types import CodeType
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import CodeType, MemberDescriptorType
 from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
@@ -62,6 +63,8 @@ def _reduce_array(array: Any) -> Any:
     dtype = array.dtype
     if dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
         return type(array), (array.shape, dtype.char, pickle.PickleBuffer(array))
+    if not dtype.isnative:  # numpy keeps the byte order only of one that is writable and contiguous
+        array = array.copy()
     return array.__reduce_ex__(5)
 
 
@@ -112,6 +115,9 @@ def _fill_once(cls: type, filling: tuple[Callable[[type, object], object], objec
 
 # Exceptions
 
+_State: TypeAlias = Mapping[str, object]
+_PLAIN = str | bytes | int | float | None
+
 
 class WorkerError(Exception):
     """The cause of an exception that a worker raised. Its text is the traceback there."""
@@ -150,11 +156,43 @@ def capture(error: BaseException) -> Raised:
 class _Recipe:
     """Pickle would call the class with `args`, which is wrong for most with an `__init__`."""
 
-    def __init__(self, cls: type, args: tuple[object, ...], state: object = None) -> None:
-        self._recipe = _new_error, (cls, args), state
+    def __init__(self, error: BaseException, args: tuple[object, ...], state: _State) -> None:
+        if isinstance(error, BaseExceptionGroup):
+            args = error.message, [_Member(each) for each in error.exceptions]
+        self._recipe = _new_error, (type(error), args), state, None, None, _set_fields
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe
+
+
+class _Member:
+    """Each exception in a group has its own forms to fall back on."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._raised = capture(error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Raised.rebuild, (self._raised,)
+
+
+def _fields(error: BaseException) -> _State:
+    """Its attributes, with its slots and the plain fields of a built-in class, such as `lineno`."""
+    state = dict(vars(error))
+    for cls in type(error).__mro__:
+        for name, member in vars(cls).items():
+            if isinstance(member, MemberDescriptorType) and not name.startswith("__"):
+                value = getattr(error, name, None)
+                if cls.__module__ != "builtins" or (
+                    value is not None and isinstance(value, _PLAIN)
+                ):
+                    state[name] = value
+    return state
+
+
+def _set_fields(error: BaseException, state: _State) -> None:
+    for name, value in state.items():
+        with suppress(AttributeError):  # it is read-only
+            object.__setattr__(error, name, value)
 
 
 def _builtin_base(cls: type) -> Any:
@@ -172,11 +210,10 @@ def _as_it_is(error: BaseException) -> object:
     cls = type(error)
     if cls.__reduce__ is not _builtin_base(cls).__reduce__:
         return error
-    return _Recipe(*error.__reduce__())
+    return _Recipe(error, error.__reduce__()[1], _fields(error))  # type: ignore[arg-type]
 
 
 def _with_plain_values(error: BaseException) -> object:
-    plain = str | bytes | int | float | None
-    args = tuple(each if isinstance(each, plain) else repr(each) for each in error.args)
-    state = {name: each for name, each in vars(error).items() if isinstance(each, plain)}
-    return _Recipe(type(error), args, state)
+    args = tuple(each if isinstance(each, _PLAIN) else repr(each) for each in error.args)
+    state = {name: each for name, each in _fields(error).items() if isinstance(each, _PLAIN)}
+    return _Recipe(error, args, state)

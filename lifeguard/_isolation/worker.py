@@ -17,10 +17,13 @@ import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from contextlib import suppress
 from functools import lru_cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._calls.request import Deadline
 from .._core.exit import run_exit, skip_teardown
+from .._core.handle import Handle
+from .._errors import DestroyError
 from .._platform.stdlib import in_forked_child
 from .._platform.threads import start_dedicated
 from .link import NOTHING, Ask, Link, Told, WorkersEnd
@@ -65,6 +68,9 @@ class Worker:
     def __init__(self, link: WorkersEnd) -> None:
         self._link = link
         self._object: Any = None
+        self._handle: Handle[Worker] | None = (
+            None  # so that SIGTERM closes the object, between calls
+        )
         self._deadline = Deadline(None)  # of the latest call
         self._loop: Loop | None = None
 
@@ -102,9 +108,18 @@ class Worker:
         self._object = factory()
         if self._object is None:
             raise ValueError("the factory returned None; it must return the object to isolate")
+        self._handle = Handle(self, Worker._close_object, name=type(self._object).__name__)
         return Told.RETURNED, pack(methods_of(self._object))
 
     def _close(self) -> Reply:
+        try:
+            if self._handle is not None:
+                self._handle.close()
+        except DestroyError as failure:
+            raise failure.errors[0] from None
+        return Told.RETURNED, NOTHING
+
+    def _close_object(self) -> None:
         obj, self._object, self._deadline = self._object, None, Deadline(None)
         try:
             close = getattr(obj, "close", None)
@@ -113,7 +128,6 @@ class Worker:
         finally:
             if self._loop is not None:
                 self._loop.close()
-        return Told.RETURNED, NOTHING
 
     def _end(self) -> Reply:
         if self._loop is not None:
@@ -123,10 +137,13 @@ class Worker:
     def _call(self) -> Reply:
         link = self._link
         request, (name, args, kwargs) = link.kind, _arguments(link)
-        with Deadline(None) as self._deadline:
+        assert self._handle is not None
+        with self._handle.lease(), Deadline(None) as self._deadline:
             if link.is_asked_to_stop:
                 self._deadline.cancel()
                 self._deadline.check()
+            if name == "__array__":
+                return Told.RETURNED, _result(import_module("numpy").asarray(self._object, *args))
             member = getattr(self._object, name)
             if request == Ask.READ:
                 if is_method(member):
@@ -164,7 +181,8 @@ class Worker:
                     return Told.RETURNED, NOTHING
                 link.reply(Told.YIELDED, _result(item))
         finally:
-            self._finished(getattr(generator, prefix + "close")(), may_stop=False)
+            if prefix:  # a plain one closes when it is dropped, unless the object has kept it
+                self._finished(generator.aclose(), may_stop=False)
         return self._end()
 
     def _finished(self, result: object, may_stop: bool = True) -> object:

@@ -143,6 +143,19 @@ def test_tasks_whose_leases_always_overlap_are_drained():
     assert terminated(code) == (["a"], "")
 
 
+def test_a_call_on_the_main_thread_is_cancelled_before_the_time_is_up():
+    code = """
+        lifeguard.set_exit_timeout(2)
+        a, stop = make("a"), []
+        with a.lease(on_cancel=lambda: stop.append(None)):
+            kill()
+            while not stop:
+                time.sleep(0.01)
+        time.sleep(60)
+    """
+    assert terminated(code) == (["a"], "")
+
+
 def test_a_main_thread_in_a_lock_goes_on_until_it_leaves():
     code = """
         lock = lifeguard.Lock()
