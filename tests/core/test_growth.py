@@ -26,6 +26,19 @@ def calls_made_by(function):
     return len(calls)
 
 
+def objects_left_by(function, times):
+    """Unlike bytes, these leave out what a free-threaded Python frees some time later."""
+
+    def count_after(calls):
+        for _ in range(calls):
+            function()
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = count_after(1)
+    return (count_after(times) - before) / times
+
+
 def bytes_left_by(function, times):
     function()
     gc.collect()
@@ -70,7 +83,7 @@ def test_a_close_that_is_retried_piles_nothing_up(obstacle):
     scope, lock = Scope(), Lock()
     children = [Handle(1, id, owner=scope, lock=lock) for _ in range(50)]
     with Handle(1, None, lock=lock) as other, Call(children[0] if obstacle == "lease" else other):
-        assert bytes_left_by(retry, 100) < 200
+        assert objects_left_by(retry, 200) < 0.5
     until(lambda: scope.destroyed)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import sysconfig
 
 import pytest
 
@@ -108,7 +109,8 @@ def test_a_legacy_subinterpreter_leaves_the_main_ones_handles_alone():
     """
     result = run(code)
     assert (result.returncode, result.stdout) == (0, "still open\ndestroyed\n")
-    assert ("another interpreter" in result.stderr) == lifeguard.ACCELERATED
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):  # where Python itself refuses the import
+        assert ("another interpreter" in result.stderr) == lifeguard.ACCELERATED
 
 
 def test_ctrl_c_as_a_collected_handles_close_is_put_off_makes_no_other_noise():
