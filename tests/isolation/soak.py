@@ -42,6 +42,7 @@ class Soak:
         self.serials = itertools.count()
         self.answered, self.seen, self.kills = [], [], []
         self.is_interruptible = False
+        self.now = threading.Event()  # has the killer strike while calls are being answered
         self.start_takes = 0.1  # seconds
 
     def count_kills(self):
@@ -59,7 +60,7 @@ class Soak:
         """A call's serial, what it must answer, its arguments and its time limit."""
         serial, choice = next(self.serials), self.random
         payload = serial.to_bytes(8, "big") * choice.choice([1, 1, 1, 20_000])
-        fate = choice.choice(FATES) if choice.random() < 0.25 else None
+        fate = choice.choice(FATES) if choice.random() < 0.1 else None
         seconds = choice.choice([None, None, choice.random() / 100, choice.random()])
         if fate is not None:
             self.seen.append(f"fate: {fate}")
@@ -69,6 +70,8 @@ class Soak:
     def check(self, got, expected):
         assert got == expected, f"call {expected[0]} got the answer of {got[0]}"
         self.answered.append(expected[0])
+        if self.random.random() < 0.05:
+            self.now.set()
 
     def call(self, victim):
         expected, arguments, seconds = self.plan()
@@ -119,11 +122,13 @@ class Soak:
 
     def keep_killing(self, is_over):
         """It keeps pace with the machine, so that many of the workers get to serve."""
-        while not is_over.wait(self.random.random() * self.start_takes):
+        while not is_over.is_set():
+            self.now.wait(3 * self.random.random() * self.start_takes)
+            self.now.clear()
             keepers = [each for alive in list(pool._pools) for each in alive._running.copy()]
             for chosen in self.random.sample(keepers, bool(keepers)):
                 self.shoot(chosen)
-                while self.random.random() < 0.8:  # and its successors, early in their start
+                while self.random.random() < 0.7:  # and its successors, early in their start
                     time.sleep(self.random.random() * self.start_takes / 8)
                     self.shoot(chosen)
 
