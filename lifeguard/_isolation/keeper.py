@@ -103,16 +103,17 @@ class Keeper:
         return part
 
     def close(self) -> None:
+        """A worker that is left dies when the last process has let go of it."""
         with self._mutex:
             while self._parts:
                 self._parts.pop().close()
+        if self._process is not None:
+            self._process.close()
 
     def disown(self) -> None:
         """In a forked child, which must neither ring a bell nor keep the worker alive."""
         self._mutex = RLock()
         self.close()
-        if self._process is not None:
-            self._process.close()
 
     # For any thread
 
@@ -351,6 +352,7 @@ class Keeper:
             return inf
         self._is_dozing = True
         sent, self._sent = self._sent, self.link.sent
+        # Not the link's own `is_idle`, which is for the user.
         if sent != self._sent or not Watch(self.link.answer.watched).wait(0):
             self._is_dozing = False
             if (meter := self.meter()) is not None:

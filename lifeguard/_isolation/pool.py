@@ -15,6 +15,7 @@ from .._platform.stdlib import ThreadLocal, in_forked_child
 from .._platform.threads import threads
 from .keeper import Keeper, Settings
 from .line import Line
+from .link import NOTHING
 from .methods import Kind
 from .report import Death
 from .system.command import Command
@@ -49,6 +50,8 @@ class Pool:
     def start(self, is_cancelled: Callable[[], bool]) -> None:
         """Returns when every factory has."""
         _Start(self, is_cancelled).block()
+        if not self.settings.restart:
+            self.factory = NOTHING  # it may hold a whole model
 
     def _keep(self) -> None:
         """A keeper's thread. It makes all its descriptors itself, where Ctrl-C cannot leak one.
