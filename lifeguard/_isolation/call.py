@@ -31,7 +31,7 @@ from .._core.records import Holder
 from .._core.wait import Wait
 from .._errors import BusyError, CallCancelledError, ClosedError, DeadlineError
 from .._gate import Lease
-from .._platform.interrupts import always, whole
+from .._platform.interrupts import whole
 from .._platform.loops import gevent_hub
 from .._platform.threads import threads
 from .keeper import Keeper
@@ -114,13 +114,24 @@ class Call:
 
     def _step_here(self, kind: int, packed: Packed) -> Answer:
         me = object()
-        return always(partial(self._drive, me, kind, packed), partial(self._stop_driving, me))
+        try:  # `always`, without its calls
+            try:
+                return self._drive(me, kind, packed)
+            finally:
+                self._stop_driving(me)
+        except BaseException:
+            self._stop_driving(me)
+            raise
 
     def _drive(self, me: object, kind: int, packed: Packed) -> Answer:
         if self._driver.setdefault(None, me) is not me:
             raise self._error()
         keeper = self._exchange(kind, packed)
-        told, value = keeper.link.kind, self._load(keeper)
+        try:
+            told, value = keeper.link.load()
+        except Exception as error:
+            error.add_note(f"The result of {self.subject} could not be unpickled.")
+            raise
         if told < Told.STREAM:
             self._keeper = None
             keeper.release()
@@ -166,13 +177,6 @@ class Call:
                 raise self._error()
             if is_dead:
                 return False
-
-    def _load(self, keeper: Keeper) -> Any:
-        try:
-            return keeper.link.load()
-        except Exception as error:
-            error.add_note(f"The result of {self.subject} could not be unpickled.")
-            raise
 
     def _sequel(self) -> str:
         if self._pool.settings.restart:

@@ -228,8 +228,8 @@ class Keeper:
         return True
 
     def _answer(self) -> Any:
-        value = self.link.load()
-        if self.link.kind == Told.RAISED:
+        told, value = self.link.load()
+        if told == Told.RAISED:
             raise value.rebuild()
         return value
 

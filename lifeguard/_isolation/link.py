@@ -78,9 +78,9 @@ class Link:
         for part in self._parts:
             part.close()
 
-    def load(self) -> Any:
-        """The value in the message. Each buffer is copied, so that it is the reader's own."""
-        _, at, count, size = _HEADER.unpack_from(self._view, _HEADER_AT)
+    def load(self) -> tuple[int, Any]:
+        """The message's kind and value. Each buffer is copied, so that it is the reader's own."""
+        kind, at, count, size = _HEADER.unpack_from(self._view, _HEADER_AT)
         view = self._view if size <= len(self._view) else self._grow(size)
         if size > KEPT:
             self._is_swollen = True
@@ -89,12 +89,7 @@ class Link:
             start = at + _NUMBER.size
             at = start + _NUMBER.unpack_from(view, at)[0]
             buffers.append(bytearray(view[start:at]))
-        return pickle.loads(view[_BODY:end], buffers=buffers)
-
-    @property
-    def kind(self) -> int:
-        kind: int = _NUMBER.unpack_from(self._view, _HEADER_AT)[0]
-        return kind
+        return kind, pickle.loads(view[_BODY:end], buffers=buffers)
 
     def _write(self, kind: int, packed: Packed) -> None:
         pieces, buffers = packed[0][:], packed[1]
@@ -179,7 +174,8 @@ class WorkersEnd(Link):
         while not self._requests.wait(inf):
             pass
         self._request.clear()
-        return self.kind
+        kind: int = _NUMBER.unpack_from(self._view, _HEADER_AT)[0]
+        return kind
 
     def reply(self, kind: int, packed: Packed) -> None:
         self._write(kind, packed)

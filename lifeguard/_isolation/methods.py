@@ -10,7 +10,7 @@ from functools import partialmethod
 from typing import Literal, TypeAlias
 
 # The special methods that a stand-in has if its object does.
-SPECIAL = (
+_SPECIAL = (
     "__array__",
     "__bool__",
     "__call__",
@@ -34,7 +34,7 @@ def methods_of(obj: object) -> dict[str, Kind]:
     if hasattr(type(obj), "__array_interface__"):  # which has an address in the worker
         found["__array__"] = "plain"
     for name in dir(type(obj)):
-        if name.startswith("__") and name not in SPECIAL:
+        if name.startswith("__") and name not in _SPECIAL:
             continue
         member = inspect.getattr_static(obj, name, None)
         if isinstance(member, staticmethod | classmethod):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import Context
-from functools import cache, partial
-from typing import Any, NoReturn
+from functools import lru_cache, partial
+from types import MethodType
+from typing import Any, NoReturn, cast
 from weakref import ref
 
 from .._core.closeable import Closeable
@@ -20,7 +21,7 @@ from .._platform.loops import on_event_loop
 from .call import Call, TakeLease
 from .keeper import Settings
 from .link import NOTHING, Ask, Told
-from .methods import SPECIAL, Kind
+from .methods import Kind
 from .pool import Elsewhere, Pool
 from .stream import Stream
 from .values import Packed, frozen, pack_code
@@ -57,18 +58,13 @@ class StandIn(Closeable):
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_lifeguard_")):  # Python and libraries probe for these
             raise AttributeError(f"a stand-in has no attribute {name!r}")
-        kind = self._lifeguard_pool.methods.get(name)
-        if kind is None:
-            return _call(self, Ask.READ, name, (), {})
-        return _Method(self, name, kind)
+        return _call(self, Ask.READ, name, (), {})
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(
             f"cannot set {name!r} on a stand-in; set it in the factory, or through a method"
         )
 
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._lifeguard_pool.methods]
 
     def __repr__(self) -> str:
         handle = self._lifeguard_handle()
@@ -83,41 +79,36 @@ def pool_of(stand_in: StandIn) -> Pool:
     return stand_in._lifeguard_pool
 
 
-@cache
-def _with_special_methods(names: tuple[str, ...]) -> type[StandIn]:
-    """Python looks for these on the class."""
+@lru_cache(64)
+def _class_with(methods: tuple[tuple[str, Kind], ...]) -> type[StandIn]:
+    """Python looks for special methods on the class, and finds the others faster there."""
+    members = {name: _method(name, kind) for name, kind in methods if name not in _OURS}
+    return type("StandIn", (StandIn,), {**members, "__slots__": ()})
 
-    def forward(name: str) -> Callable[..., Any]:
-        return lambda self, /, *args, **kwargs: _Method(self, name, pool_of(self).methods[name])(
-            *args, **kwargs
-        )
 
-    return type("StandIn", (StandIn,), {"__slots__": (), **{name: forward(name) for name in names}})
+_OURS = frozenset(dir(StandIn))
 
 
 # Calls
 
 
-class _Method:
-    __slots__ = ("__name__", "_kind", "_stand_in")
-
-    def __init__(self, stand_in: StandIn, name: str, kind: Kind) -> None:
-        self._stand_in, self.__name__, self._kind = stand_in, name, kind
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stand_in, name, kind = self._stand_in, self.__name__, self._kind
-        pool = stand_in._lifeguard_pool
+def _method(name: str, kind: Kind) -> Callable[..., Any]:
+    def plain(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+        pool = self._lifeguard_pool
         if name in pool.gave_awaitables and on_event_loop() and not pool.line.has_free_worker():
-            kind = "async"  # the worker may be waiting for a task on this very loop
-        if kind == "plain":
-            return _call(stand_in, Ask.CALL, name, args, kwargs)
-        if kind == "async":
-            return _acall(stand_in, name, args, kwargs)
-        call = Call(pool, name)
-        return or_else(partial(_open_stream, stand_in, call, (name, args, kwargs)), call.stop)
+            return _acall(self, name, args, kwargs)  # a task on this very loop may have the worker
+        return _call(self, Ask.CALL, name, args, kwargs)
 
-    def __repr__(self) -> str:
-        return f"<method {self.__name__} of {self._stand_in!r}>"
+    async def awaited(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
+        return await _acall(self, name, args, kwargs)
+
+    def stream(self: StandIn, /, *args: Any, **kwargs: Any) -> Stream:
+        call = Call(self._lifeguard_pool, name)
+        return or_else(partial(_open_stream, self, call, (name, args, kwargs)), call.stop)
+
+    method: Any = {"plain": plain, "async": awaited, "stream": stream}[kind]
+    method.__name__ = method.__qualname__ = name
+    return cast(Callable[..., Any], method)
 
 
 def _call(stand_in: StandIn, request: int, name: str, args: object, kwargs: object) -> Any:
@@ -129,7 +120,7 @@ def _call(stand_in: StandIn, request: int, name: str, args: object, kwargs: obje
         if told == Told.RETURNED:
             return value
         if told == Told.METHOD:
-            return _Method(stand_in, name, value)
+            return MethodType(_method(name, value), stand_in)
         if told == Told.STREAM:
             return Stream(call, None)
         pool.gave_awaitables.add(name)
@@ -203,7 +194,7 @@ def _start(
     lease = handle.lease(on_cancel=pool.changed)
     with lease:
         pool.start(lambda: lease.cancelled)
-    cls = _with_special_methods(tuple(each for each in SPECIAL if each in pool.methods))
+    cls = _class_with(tuple(pool.methods.items()))
     object.__setattr__(value, "__class__", cls)
     return cls(pool, handle.lease, weak[0])
 

@@ -18,6 +18,7 @@ from weakref import WeakSet
 # A pickle in pieces, and the buffers that it leaves out. Nothing large has been copied yet.
 Packed: TypeAlias = tuple[list[Any], list[pickle.PickleBuffer]]
 
+_SMALL = 4096  # bytes, below which an array is cheaper inside the pickle
 _LARGEST_FRAME = 1 << 18  # a larger piece is one string of bytes, and holds no names
 
 
@@ -27,14 +28,50 @@ class _Pieces(list[Any]):
     write = list.append
 
 
-def pack(value: object, protocol: int = 5) -> Packed:
+class _Packer:
+    """A pickler, and what it writes to."""
+
+    def __init__(self, kind: Any, protocol: int) -> None:
+        self._pieces = _Pieces()
+        self._buffers: list[pickle.PickleBuffer] = []
+        keep = self._buffers.append if protocol == 5 else None
+        self.pickler = kind(self._pieces, protocol, buffer_callback=keep)
+
+    def pack(self, value: object) -> Packed:
+        self.pickler.dump(value)
+        self.pickler.memo = {}  # `clear_memo` would keep its size, and clear all of that each time
+        packed = self._pieces[:], self._buffers[:]
+        del self._pieces[:], self._buffers[:]
+        return packed
+
+
+class _Reducers(dict[type, Any]):
+    """A pickler's `dispatch_table`: the usual one, and `_reduce_array`. It never imports numpy."""
+
+    def __missing__(self, kind: type) -> Any:
+        if kind is not getattr(sys.modules.get("numpy"), "ndarray", None):
+            return copyreg.dispatch_table[kind]
+        return self.setdefault(kind, _reduce_array)
+
+
+# Making a pickler costs more than a small message does. One that has failed is not put back.
+_idle: list[_Packer] = []
+
+
+def pack(value: object) -> Packed:
     try:
-        packed = _pack(pickle.Pickler, value, protocol)
+        packer = _idle.pop()
+    except IndexError:
+        packer = _Packer(pickle.Pickler, 5)
+        packer.pickler.dispatch_table = _Reducers()
+    try:
+        packed = packer.pack(value)
     except (pickle.PicklingError, AttributeError):
-        return pack_code(value, protocol)
+        return pack_code(value)
+    _idle.append(packer)
     for piece in packed[0]:
-        if len(piece) < _LARGEST_FRAME and b"__main__" in piece:
-            return pack_code(value, protocol)
+        if len(piece) < _LARGEST_FRAME and piece.find(b"__main__") >= 0:
+            return pack_code(value)
     return packed
 
 
@@ -43,29 +80,19 @@ def pack_result(value: object) -> Packed:
     packed = pack(value)
     for buffer in packed[1]:
         if buffer.raw().readonly:
-            return pack(value, 4)
+            return pack_code(value, 4)
     return packed
-
-
-def _pack(kind: Any, value: object, protocol: int) -> Packed:
-    pieces = _Pieces()
-    buffers: list[pickle.PickleBuffer] = []
-    pickler = kind(pieces, protocol, buffer_callback=buffers.append if protocol == 5 else None)
-    numpy: Any = sys.modules.get("numpy")
-    if protocol == 5 and kind is pickle.Pickler and hasattr(numpy, "ndarray"):
-        pickler.dispatch_table = {numpy.ndarray: _reduce_array, **copyreg.dispatch_table}
-    pickler.dump(value)
-    return pieces, buffers
 
 
 def _reduce_array(array: Any) -> Any:
     """numpy pickles a whole dtype with each array, which is most of the cost of a small call."""
     dtype = array.dtype
-    if dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous:
-        return type(array), (array.shape, dtype.char, pickle.PickleBuffer(array))
     if not dtype.isnative:  # numpy keeps the byte order only of one that is writable and contiguous
         array = array.copy()
-    return array.__reduce_ex__(5)
+    if not (dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous):
+        return array.__reduce_ex__(5)
+    data = bytearray(array.tobytes()) if array.nbytes < _SMALL else pickle.PickleBuffer(array)
+    return type(array), (array.shape, dtype.char, data)
 
 
 def frozen(packed: Packed) -> Packed:
@@ -91,7 +118,7 @@ def pack_code(value: object, protocol: int = 5) -> Packed:
             make, arguments, state, _, _, fill = recipe
             return make, arguments, (fill, state), None, None, _fill_once
 
-    return _pack(Pickler, value, protocol)
+    return _Packer(Pickler, protocol).pack(value)
 
 
 def _in_file(recipe: tuple[Callable[..., CodeType], tuple[object, ...]], name: str) -> CodeType:
@@ -146,7 +173,7 @@ def capture(error: BaseException) -> Raised:
     forms = []
     for way in _as_it_is, _with_plain_values:
         try:
-            forms.append(b"".join(pack(way(error), 4)[0]))
+            forms.append(b"".join(pack_code(way(error), 4)[0]))
         except Exception:
             continue
     summary = traceback.format_exception_only(error)[0].strip()

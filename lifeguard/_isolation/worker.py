@@ -68,9 +68,8 @@ class Worker:
     def __init__(self, link: WorkersEnd) -> None:
         self._link = link
         self._object: Any = None
-        self._handle: Handle[Worker] | None = (
-            None  # so that SIGTERM closes the object, between calls
-        )
+        # So that SIGTERM closes the object, between calls.
+        self._handle: Handle[Worker] | None = None
         self._deadline = Deadline(None)  # of the latest call
         self._loop: Loop | None = None
 
@@ -103,7 +102,7 @@ class Worker:
 
     def _load(self) -> Reply:
         loading.append(None)
-        factory = self._link.load()
+        _, factory = self._link.load()
         loading.clear()
         self._object = factory()
         if self._object is None:
@@ -136,7 +135,7 @@ class Worker:
 
     def _call(self) -> Reply:
         link = self._link
-        request, (name, args, kwargs) = link.kind, _arguments(link)
+        request, (name, args, kwargs) = _arguments(link)
         assert self._handle is not None
         with self._handle.lease(), Deadline(None) as self._deadline:
             if link.is_asked_to_stop:
@@ -171,7 +170,7 @@ class Worker:
         link.reply(Told.STREAM, NOTHING)
         try:
             while link.receive() == Ask.RESUME:
-                step, args = _arguments(link)
+                _, (step, args) = _arguments(link)
                 resume = partial(getattr(generator, prefix + step), *args)
                 try:
                     item = self._run(resume) if prefix else resume()

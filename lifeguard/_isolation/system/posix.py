@@ -46,9 +46,9 @@ def _close_all(fds: list[int]) -> None:
         posix.close(fds.pop())
 
 
-def _read(fd: int) -> bytes:
+def _read(fd: int, size: int = 1 << 16) -> bytes:
     try:
-        return os.read(fd, 1 << 16)
+        return os.read(fd, size)
     except BlockingIOError:
         return b""
 
@@ -67,7 +67,7 @@ class Bell:
         receipts.extend(map(os.write, self.numbers[-1:], (_RING,)))
 
     def clear(self) -> None:
-        _read(self.numbers[0])
+        _read(self.watched, 256)  # a pipe that has had more rings just wakes its sleeper again
 
     def close(self) -> None:
         _close_all(self.numbers)
