@@ -20,7 +20,7 @@ class DiesWhenSent:
 class Victim:
     def __init__(self, ledger):
         self._ledger = os.open(ledger, os.O_WRONLY | os.O_APPEND)
-        self._dies_in_close = False
+        self._dies_in_close = True
 
     def run(self, serial, payload, fate=None):
         os.write(self._ledger, b"%d\n" % serial)
