@@ -65,7 +65,6 @@ class StandIn(Closeable):
             f"cannot set {name!r} on a stand-in; set it in the factory, or through a method"
         )
 
-
     def __repr__(self) -> str:
         handle = self._lifeguard_handle()
         state = "closed" if handle is None or handle.closed else "open"
