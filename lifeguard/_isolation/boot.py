@@ -47,7 +47,7 @@ if sys.platform == "win32":
 else:
 
     def _fork_under_warden(owner: int, lifeline: int, status: int, ours: list[int]) -> None:
-        """Returns only in the worker, which leads a process group."""
+        """Returns only in the worker, which leads a session and its process group."""
         kept = [2, *sorted([lifeline, status, *ours])]
         for low, high in zip(
             kept, [*kept[1:], max(map(int, os.listdir("/dev/fd"))) + 1], strict=True
@@ -60,7 +60,7 @@ else:
                 _sleep_until_the_end(owner, worker, lifeline)
             finally:
                 _end_all(worker, status)
-        os.setpgid(0, 0)
+        os.setsid()
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != warden:
             os._exit(1)

@@ -167,7 +167,7 @@ class Process:
 
 
 def _spawn(command: Command, numbers: list[list[int]]) -> int:
-    """In a session of its own, where the terminal's Ctrl-C does not reach it."""
+    """In a process group of its own, where the terminal's Ctrl-C does not reach it."""
     actions: list[tuple[object, ...]] = []
     for group in numbers:
         for fd in group:  # by way of 0, as a dup2 onto itself leaves close-on-exec set on macOS
@@ -179,7 +179,7 @@ def _spawn(command: Command, numbers: list[list[int]]) -> int:
         arguments,
         command.environment,
         file_actions=actions,
-        setsid=True,
+        setpgroup=0,  # conda's Pythons lack `setsid` here
         setsigmask=(),
         setsigdef=(signal.SIGTERM, _DUMP),
     )
