@@ -271,7 +271,88 @@ def test_it_compares_and_hashes_as_its_object_does():
     same.close()
 
 
+def test_it_equals_an_object_that_is_equal_only_to_itself(log):
+    raw = Part("root", log)
+    root = proxy(raw)
+    assert root == raw and raw == root and raw in {root} and root != Part("root", log)
+    root.close()
+    assert root != raw and hash(root) == hash(raw)
+
+
+def test_it_prints_as_its_object_does():
+    raw = collections.Counter("aab")
+    with closing(proxy(raw, close=None)) as counter:
+        assert f"{counter} {counter.keys()}" == f"{raw} {raw.keys()}"
+    assert str(counter) == repr(counter)
+
+
+class Page:
+    """It refers to what it came from, and no test lists it in `children`."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def page(self):
+        return Page(self)
+
+    def run(self, function):
+        return function()
+
+
+class SlottedPage:
+    __slots__ = ("source",)
+    __init__, run = Page.__init__, Page.run
+
+
+class Book(Part):
+    page = Page.page
+
+    def slotted_page(self):
+        return SlottedPage(self)
+
+    def __iter__(self):
+        yield Page(self)
+
+
+PAGES = {
+    "attribute": lambda book: book.page(),
+    "slot": lambda book: book.slotted_page(),
+    "from an iterator": lambda book: next(iter(book)),
+    "part of a part": lambda book: book.page().page(),
+}
+
+
+@pytest.mark.parametrize("get", PAGES.values(), ids=PAGES)
+def test_a_result_that_refers_to_its_object_is_guarded(log, get):
+    book = proxy(Book("book", log))
+    page = get(book)
+    assert page.run(lambda: book.close() or len(log)) == 0
+    assert log == ["book"]
+    with pytest.raises(ClosedError):
+        page.run(list)
+
+
+def test_a_result_that_cannot_reach_a_freed_object_is_not_guarded(log):
+    with closing(proxy(Book("book", log))) as book:
+        assert type(book.run(Page, "something else")) is Page
+        assert type(book.run(KeyError, book)) is KeyError
+    with closing(proxy(Book("book", log), close=None)) as book:
+        assert type(book.page()) is Page
+
+
+def pointed_at(raw):
+    return ctypes.cast(ctypes.addressof(raw), ctypes.POINTER(type(raw))).contents
+
+
+def strided(raw):
+    numpy = pytest.importorskip("numpy")
+    return numpy.lib.stride_tricks.as_strided(numpy.ctypeslib.as_array(raw))
+
+
 BUFFERS = {
+    "contents of a pointer": pointed_at,
+    "numpy over a pointer": lambda raw: pytest.importorskip("numpy").asarray(pointed_at(raw)),
+    "as_strided": strided,
     "memoryview": lambda raw: memoryview(raw).cast("B").cast("i"),
     "read-only": lambda raw: memoryview(raw).toreadonly(),
     "ctypes": lambda raw: raw,

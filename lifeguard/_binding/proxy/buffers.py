@@ -84,6 +84,10 @@ def _is_borrowed(memory: Any, proxied: Container[int]) -> bool:
             if memory._b_needsfree_:
                 return False
             memory = memory._b_base_
+        elif isinstance(memory, ctypes._Pointer):  # the base of its `contents`, which C may own
+            return True
+        elif _is_array(type(getattr(memory, "base", None))):  # the wrapper that `as_strided` makes
+            memory = memory.base
         else:
             return hasattr(memory, "close") or _is_cffi(type(memory))
     return True

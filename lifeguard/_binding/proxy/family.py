@@ -1,8 +1,9 @@
-"""One proxied object, and the children, iterators and methods that have come from it."""
+"""One proxied object, and the children, parts, iterators and methods that have come from it."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import (
     AsyncIterator,
@@ -13,6 +14,7 @@ from collections.abc import (
     Mapping,
     MappingView,
 )
+from contextlib import suppress
 from operator import methodcaller
 from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
@@ -32,6 +34,7 @@ _set_handle, _set_member, _set_parent = (
 )
 
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, functools.partial)
+_HAVE_GC = 1 << 14  # the flag of a type whose instances show what they refer to
 
 
 class Role(NamedTuple):
@@ -149,7 +152,11 @@ class Family:
             return self._guard_items
         if issubclass(kind, _METHODS):
             return self._guard_method
-        return self._guard_buffer if buffers.may_borrow(kind) else None
+        if buffers.may_borrow(kind):
+            return self._guard_buffer
+        if kind.__flags__ & _HAVE_GC and not issubclass(kind, type | ModuleType | BaseException):
+            return self._guard_part
+        return None
 
     def _told(self, kind: type) -> bool | None:
         answers = (self._with_closes[base] for base in kind.__mro__ if base in self._with_closes)
@@ -165,6 +172,19 @@ class Family:
     def _guard_buffer(self, buffer: Any, source: Proxy) -> Any:
         return buffers.guard(buffer, source.handle, self.members)
 
+    def _guard_part(self, result: Any, source: Proxy) -> Any:
+        """A result that refers to what it came from, as a page to its document, may reach it.
+
+        If nothing from there up has a close method, that reference is all the guard it needs.
+        """
+        referents = _referents(result)
+        member = source._lifeguard_member
+        while member is not None and id(member.obj) not in referents:
+            member = member.parent
+        while member is not None and member.close is None:
+            member = member.parent
+        return result if member is None else self.add_plain(result, source)
+
     def _guard_method(self, method: Any, source: Proxy) -> Any:
         """A bound method may reach the resource, whatever it is bound to."""
         function, arguments = method, ()
@@ -179,6 +199,14 @@ class Family:
         elif isinstance(target, ModuleType | Proxy | None) and not arguments:
             return method
         return self.add_plain(method, source)
+
+
+def _referents(obj: object) -> set[int]:
+    """The ids of what is in an object's fields and attributes."""
+    referents = gc.get_referents(obj)
+    with suppress(AttributeError):
+        referents += object.__getattribute__(obj, "__dict__").values()
+    return set(map(id, referents))
 
 
 async def _await(coroutine: Coroutine[Any, Any, Any], source: Proxy, stoppable: bool) -> Any:

@@ -158,14 +158,27 @@ def _names_of(kind: type, name: str) -> list[str]:
 
 def _make_class(kind: type, bases: tuple[type, ...], members: dict[str, Any]) -> type[Proxy]:
     members.pop("handle", None)
-    if any("__eq__" in vars(base) for base in kind.__mro__[:-1]):
-        members |= {"__eq__": _equals, "__hash__": _hash}
+    members |= {"__eq__": _equals if _defines(kind, "__eq__") else _is_same, "__hash__": _hash}
+    if _defines(kind, "__repr__"):
+        members.setdefault("__str__", _str)
     if is_buffer(kind):
         members |= {"__buffer__": _buffer, "__bytes__": members.get("__bytes__", _bytes)}
     if is_buffer(kind) or any(hasattr(kind, name) for name in _ARRAY_ADDRESSES):
         members["__array__"] = _array
     disguise = {"__class__": property(lambda _: kind), "__doc__": kind.__doc__, "__slots__": ()}
     return type(kind.__name__, bases, members | disguise)
+
+
+def _defines(kind: type, name: str) -> bool:
+    return any(name in vars(base) for base in kind.__mro__[:-1])
+
+
+def _is_same(self: Proxy, other: object) -> object:
+    """For an object that is equal only to itself. This waits for no lock."""
+    with suppress(ClosedError):
+        if self is other or _without_lock(self, id) == id(other):
+            return True
+    return NotImplemented
 
 
 def _equals(self: Proxy, other: object) -> object:
@@ -183,9 +196,28 @@ def _hash(self: Proxy) -> int:
         return int(slot.__get__(self))
     number = object.__hash__(self)
     with suppress(ClosedError, TypeError):
-        number = _call_leasing_all(self, hash, (), {})
+        if _defines(self.__class__, "__eq__"):
+            number = _call_leasing_all(self, hash, (), {})
+        else:
+            number = _without_lock(self, hash)
     slot.__set__(self, number)
     return number
+
+
+def _without_lock(self: Proxy, function: Callable[[object], int]) -> int:
+    with self.handle._hold() as obj:
+        try:
+            return function(obj)
+        finally:
+            obj = None
+
+
+def _str(self: Proxy) -> Any:
+    """Python would fall back on the proxy's `repr`, where the object falls back on its own."""
+    try:
+        return _call_leasing_all(self, str, (), {})
+    except ClosedError:
+        return repr(self)
 
 
 def _buffer(self: Proxy, _flags: int) -> Any:
