@@ -1,8 +1,11 @@
+import platform
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from lifeguard.ort import model_size
+from lifeguard.ort._model import protobuf
 from tests import children
 from tests.ort import models
 
@@ -52,7 +55,7 @@ def test_data_that_the_options_will_supply_counts_though_it_has_no_file(tmp_path
 def test_the_empty_file_of_an_empty_tensor_is_no_damage(tmp_path):
     path = models.save_external(models.layers(size=0), tmp_path / "model.onnx", size_threshold=0)
     assert (tmp_path / "weights.bin").stat().st_size == 0
-    assert model_size(path) == int(1.5 * path.stat().st_size) + (1 << 20)
+    assert model_size(path) == pytest.approx(1 << 20, rel=0.01)
 
 
 def test_bad_input(tmp_path):
@@ -66,6 +69,104 @@ def test_bad_input(tmp_path):
         model_size(models.LFS_POINTER)
     with pytest.raises(TypeError):
         model_size(3)
+
+
+def many_nodes():
+    nodes = [helper.make_node("Sin", [f"v{i}"], [f"v{i + 1}"]) for i in range(1500)]
+    return models.build(nodes, [models.tensor("v0", [4])], [models.tensor("v1500", [4])])
+
+
+def vocabulary(words=40_000):
+    node = helper.make_node(
+        "LabelEncoder",
+        ["x"],
+        ["y"],
+        domain="ai.onnx.ml",
+        keys_strings=[f"w{i}" for i in range(words)],
+        values_int64s=list(range(words)),
+    )
+    x, y = models.tensor("x", [1], TensorProto.STRING), models.tensor("y", [1], TensorProto.INT64)
+    return models.build([node], [x], [y])
+
+
+def square():
+    return numpy_helper.from_array(np.ones((1200, 1200), "f"), "w")
+
+
+def half_floats():
+    nodes = [
+        helper.make_node("Cast", ["w"], ["wide"], to=TensorProto.FLOAT),
+        helper.make_node("Cast", ["x"], ["a"], to=TensorProto.FLOAT),
+        helper.make_node("MatMul", ["a", "wide"], ["b"]),
+        helper.make_node("Cast", ["b"], ["y"], to=TensorProto.FLOAT16),
+    ]
+    weights = numpy_helper.from_array(np.ones((1200, 4800), "e"), "w")
+    x = models.tensor("x", [1, 1200], TensorProto.FLOAT16)
+    y = models.tensor("y", [1, 4800], TensorProto.FLOAT16)
+    return models.build(nodes, [x], [y], [weights])
+
+
+def tied_weights():
+    nodes = [
+        helper.make_node("Gather", ["w", "x"], ["row"]),
+        helper.make_node("MatMul", ["row", "w"], ["y"]),
+    ]
+    x, y = models.tensor("x", [1], TensorProto.INT64), models.tensor("y", [1, 1200])
+    return models.build(nodes, [x], [y], [square()])
+
+
+def weights_in_a_subgraph():
+    def branch(node, weights):
+        return helper.make_graph([node], "branch", [], [models.tensor("z", None)], weights)
+
+    node = helper.make_node(
+        "If",
+        ["choice"],
+        ["y"],
+        then_branch=branch(helper.make_node("MatMul", ["x", "w"], ["z"]), [square()]),
+        else_branch=branch(helper.make_node("Abs", ["x"], ["z"]), []),
+    )
+    inputs = [models.tensor("x", [1, 1200]), models.tensor("choice", [], TensorProto.BOOL)]
+    return models.build([node], inputs, [models.tensor("y", None)])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs a heap that can be trimmed")
+def test_the_estimate_covers_models_that_take_much_more_than_their_files(tmp_path):
+    code = """
+        import ctypes, sys
+        from lifeguard.ort import InferenceSession
+        from tests.ort.runs import resident_bytes, with_threads
+
+        def at_rest():
+            ctypes.CDLL(None).malloc_trim(0)
+            return resident_bytes()
+
+        sessions = []
+        for path in sys.argv[1:]:
+            sessions.append(InferenceSession(path, with_threads(1)))  # brings its kernels' code in
+            before = at_rest()
+            sessions.append(InferenceSession(path, with_threads(1)))
+            print(at_rest() - before)
+    """
+    makers = [many_nodes, vocabulary, half_floats, tied_weights, weights_in_a_subgraph]
+    paths = [tmp_path / f"{make.__name__}.onnx" for make in makers]
+    for path, make in zip(paths, makers, strict=True):
+        path.write_bytes(make())
+    lines = children.run_clean(code, *paths, env={"MALLOC_PERTURB_": "0"})
+    for path, taken in zip(paths, map(int, lines), strict=True):
+        assert taken <= model_size(path) < 3 * taken, path.name
+
+
+def test_a_long_list_is_not_read_item_by_item(monkeypatch):
+    def count_steps(model):
+        steps = []
+        with monkeypatch.context() as patch:
+            real = protobuf._varint
+            patch.setattr(protobuf, "_varint", lambda file: steps.append(None) or real(file))
+            model_size(model)
+        return len(steps)
+
+    assert count_steps(vocabulary(80_000)) == count_steps(vocabulary(40_000))
 
 
 @pytest.mark.slow

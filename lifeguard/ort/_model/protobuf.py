@@ -5,11 +5,13 @@ with its length, so this steps over the parts that do not matter. Field numbers 
 """
 
 import io
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, TypeAlias
 
 Source: TypeAlias = str | bytes  # a model's path, or the model itself
+Route: TypeAlias = tuple[str, ...]  # the kinds of message from the model down to one of its parts
 
 GRAPH = 7  # these two are fields of the model
 OPSET_IMPORT = 8
@@ -22,9 +24,20 @@ _ROUTES: dict[str, dict[int, str]] = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {},
 }
-_EXTERNAL_DATA = 13  # these two are fields of a tensor
-_DATA_LOCATION = 14
+# The lists that have a field for each item. A forest or a vocabulary has millions, and stepping
+# through them would take many times as long as the load. A message with such a list holds no other
+# value, so reading stops at the first item.
+_LISTS: dict[str, dict[int, str]] = {
+    "attribute": {7: "numbers", 8: "numbers", 9: "strings"},
+    "tensor": {6: "strings"},
+}
+_SAMPLE = 256  # items of a list
+_INPUT = 1  # a field of a node
+_DATA_TYPE, _TENSOR_NAME, _EXTERNAL_DATA, _DATA_LOCATION = 2, 8, 13, 14  # fields of a tensor
+_EXTERNAL = b"\x01"  # a data location
+_HALF_FLOATS = b"\x0a", b"\x10"  # the data types float16 and bfloat16
 _NAME, _STRING = 1, 4  # these two are fields of an attribute
 _COMPILED = b"ep_cache_context"  # the attribute that holds a compiled graph, or names its file
 _LONGEST_PATH = 4096
@@ -46,6 +59,10 @@ class Field(NamedTuple):
     start: int  # of its content
     end: int
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 class Extent(NamedTuple):
     """Where one tensor is stored outside the model."""
@@ -54,6 +71,13 @@ class Extent(NamedTuple):
     offset: int
     length: int | None
     in_main_graph: bool  # as an initializer, and not in an attribute, a subgraph or a function
+
+
+class Tensor(NamedTuple):
+    name: bytes
+    size: int  # in bytes, in the model or outside it
+    is_half_float: bool
+    extent: Extent | None
 
 
 class Outline(NamedTuple):
@@ -90,50 +114,93 @@ def outline(source: Source) -> Outline:
     found = Outline([], [])
     with open_source(source) as file:
         try:
-            _search(file, ("model",), Field(0, 0, file.seek(0, os.SEEK_END)), found)
+            for route, part in parts(file, _may_name_a_file):
+                if route[-1] == "tensor":
+                    if extent := read_tensor(file, route, part).extent:
+                        found.extents.append(extent)
+                elif route[-1] == "attribute":
+                    found.compiled.extend(_compiled_file(file, part))
         except (ValueError, RecursionError):
             return Outline([], [])
     return found
 
 
-def _search(file: BinaryIO, route: tuple[str, ...], message: Field, found: Outline) -> None:
-    if message.end - message.start <= _SMALL:
-        content = _read(file, message)
-        if b"location" not in content and _COMPILED not in content:
+def parts(
+    file: BinaryIO, is_wanted: Callable[[BinaryIO, Field], bool] = lambda file, message: True
+) -> Iterator[tuple[Route, Field]]:
+    """Walk a model's graphs, nodes, attributes and tensors, and the lists in the last two.
+
+    A list's kind is "numbers" or "strings", and it reaches to the end of its message. A message
+    that is not wanted is passed over with all that it holds.
+    """
+
+    def walk(route: Route, message: Field) -> Iterator[tuple[Route, Field]]:
+        if not is_wanted(file, message):
             return
-    if route[-1] == "tensor":
-        found.extents.extend(_extent(file, message, route == ("model", "graph", "tensor")))
-        return
-    if route[-1] == "attribute":
-        found.compiled.extend(_compiled_file(file, message))
-    for field in fields(file, message.start, message.end):
-        if inner := _ROUTES[route[-1]].get(field.number):
-            _search(file, (*route, inner), field, found)
+        yield route, message
+        lists, messages = _LISTS.get(route[-1], {}), _ROUTES[route[-1]]
+        start = message.start
+        for field in fields(file, message.start, message.end):
+            if field.number in lists:
+                yield (*route, lists[field.number]), Field(field.number, start, message.end)
+                return
+            if field.number in messages:
+                yield from walk((*route, messages[field.number]), field)
+            start = field.end
+
+    return walk(("model",), Field(0, 0, file.seek(0, os.SEEK_END)))
 
 
-def _extent(file: BinaryIO, tensor: Field, in_main_graph: bool) -> Iterator[Extent]:
-    entries, external = {}, False
+def count_items(file: BinaryIO, items: Field) -> int:
+    """Estimate the length of a list from its first items."""
+    first = itertools.islice(fields(file, items.start, items.end), _SAMPLE)
+    sample = [field for field in first if field.number == items.number]
+    if len(sample) < _SAMPLE:
+        return len(sample)
+    return len(sample) * items.size // (sample[-1].end - items.start)
+
+
+def read_inputs(file: BinaryIO, node: Field) -> set[bytes]:
+    inside = fields(file, node.start, node.end)
+    return {_read(file, field) for field in inside if field.number == _INPUT}
+
+
+def read_tensor(file: BinaryIO, route: Route, tensor: Field) -> Tensor:
+    values, entries = {}, {}
     for field in fields(file, tensor.start, tensor.end):
-        if field.number == _DATA_LOCATION:
-            external = _read(file, field) == b"\x01"
+        if field.number in _LISTS["tensor"]:
+            break
+        if field.number in (_DATA_TYPE, _TENSOR_NAME, _DATA_LOCATION):
+            values[field.number] = _read(file, field)
         elif field.number == _EXTERNAL_DATA:
             pair = {part.number: _read(file, part) for part in fields(file, field.start, field.end)}
             entries[pair.get(1)] = pair.get(2, b"")
-    if external and b"location" in entries:
-        offset, length = int(entries.get(b"offset", 0)), int(entries.get(b"length", 0)) or None
-        yield Extent(os.fsdecode(entries[b"location"]), offset, length, in_main_graph)
+    size, extent = tensor.size, None
+    if values.get(_DATA_LOCATION) == _EXTERNAL and b"location" in entries:
+        offset, size = int(entries.get(b"offset", 0)), int(entries.get(b"length", 0))
+        in_main_graph = route == ("model", "graph", "tensor")
+        extent = Extent(os.fsdecode(entries[b"location"]), offset, size or None, in_main_graph)
+    is_half_float = values.get(_DATA_TYPE) in _HALF_FLOATS
+    return Tensor(values.get(_TENSOR_NAME, b""), size, is_half_float, extent)
+
+
+def _may_name_a_file(file: BinaryIO, message: Field) -> bool:
+    if message.size > _SMALL:
+        return True
+    content = _read(file, message)
+    return b"location" in content or _COMPILED in content
 
 
 def _compiled_file(file: BinaryIO, attribute: Field) -> Iterator[str]:
-    if attribute.end - attribute.start <= _LONGEST_PATH:
-        parts = {part.number: _read(file, part) for part in fields(file, *attribute[1:])}
-        if parts.get(_NAME) == _COMPILED:
-            yield parts.get(_STRING, b"").decode(errors="replace")
+    if attribute.size <= _LONGEST_PATH:
+        values = {part.number: _read(file, part) for part in fields(file, *attribute[1:])}
+        if values.get(_NAME) == _COMPILED:
+            yield values.get(_STRING, b"").decode(errors="replace")
 
 
 def _read(file: BinaryIO, field: Field) -> bytes:
     file.seek(field.start)
-    return file.read(field.end - field.start)
+    return file.read(field.size)
 
 
 def _varint(file: BinaryIO) -> int:
