@@ -1,6 +1,7 @@
 """A session, and a run in a queue, do not change when a file or the caller's array does."""
 
 import asyncio
+import copy
 import os
 import sys
 import tempfile
@@ -13,6 +14,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from lifeguard.ort import InferenceSession
+from lifeguard.ort._dropin import loading
+from lifeguard.ort._runtime import engine
+from tests import children
 from tests.ort import models
 from tests.ort.models import ZERO, X
 from tests.waiting import LIMIT
@@ -67,6 +71,79 @@ def test_overwritten_external_data(load, tmp_path, monkeypatch, model, feed, as_
         overwrite(tmp_path / "weights.bin")
         assert session.run(None, feed)[0].min() == 1
         assert sys.platform == "win32" or not os.listdir(temporary)
+
+
+@pytest.fixture
+def during_a_load(monkeypatch):
+    """Have something happen just before ONNX Runtime reads the model."""
+
+    def after(action, create):
+        def act_and_create(*args, **keywords):
+            action()
+            return create(*args, **keywords)
+
+        return act_and_create
+
+    def arrange(action):
+        monkeypatch.setattr(loading, "stock_init", after(action, loading.stock_init))
+        monkeypatch.setattr(engine, "create_session", after(action, engine.create_session))
+
+    return arrange
+
+
+def test_external_data_that_is_truncated_during_a_load_does_not_kill_the_process(tmp_path):
+    code = """
+        import os, sys
+        from lifeguard.ort import InferenceSession
+        from lifeguard.ort._dropin import loading
+
+        def truncate_and_load(*args, real=loading.stock_init, **keywords):
+            os.truncate(sys.argv[2], 0)  # as `cp` begins by doing
+            real(*args, **keywords)
+
+        loading.stock_init = truncate_and_load
+        try:
+            InferenceSession(sys.argv[1])
+        except RuntimeError as error:
+            print(error)
+    """
+    path = models.save_external(models.layers(), tmp_path / "model.onnx")
+    [message] = children.run_clean(code, path, tmp_path / "weights.bin")
+    assert "weights.bin' was overwritten while it was being loaded" in message
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "weights.bin"])
+def test_a_file_that_is_written_during_a_load_fails_it(load, tmp_path, during_a_load, name):
+    path, written = models.save_external(models.layers(), tmp_path / "model.onnx"), tmp_path / name
+    os.utime(written, (0, 0))  # so that the write shows within one tick of the clock
+    during_a_load(lambda: written.write_bytes(written.read_bytes()))
+    with pytest.raises(RuntimeError, match=f"{name}' was overwritten"):
+        load(path)
+
+
+def test_a_model_that_is_published_by_renaming_during_a_load_is_loaded(
+    load, tiny_path, during_a_load
+):
+    new = tiny_path.with_name("new.onnx")
+    new.write_bytes(models.tiny(3))
+    during_a_load(lambda: new.replace(tiny_path))
+    with load(tiny_path) as session:
+        np.testing.assert_array_equal(session.run(None, models.FEED), [3 * X])
+
+
+def test_a_new_link_to_the_file_does_not_fail_a_later_load(tiny_path, during_a_load):
+    with InferenceSession(tiny_path) as session:
+        during_a_load(lambda: os.link(tiny_path, tiny_path.with_name("backup.onnx")))
+        with copy.deepcopy(session) as twin:
+            np.testing.assert_array_equal(twin.run(None, models.FEED), [2 * X])
+
+
+def test_a_write_to_the_file_fails_a_later_load(tiny_path, during_a_load):
+    os.utime(tiny_path, (0, 0))
+    with InferenceSession(tiny_path) as session:
+        during_a_load(lambda: tiny_path.write_bytes(models.tiny(3)))
+        with copy.deepcopy(session) as twin, pytest.raises(RuntimeError, match="changed while"):
+            twin.run(None, models.FEED)
 
 
 def test_data_outside_the_models_folder_is_refused_as_stock_refuses_it(load, tmp_path):

@@ -187,7 +187,9 @@ class Loader:
         """Note the files at the first load. At a later one, require them to be the same."""
         if (files := self._recipe.files) is None:
             self._recipe = self._recipe.identified()
-            yield
+            may_write_them = self._recipe.options.writing()  # as when it is optimized in place
+            with identity.not_overwritten(() if may_write_them else self._recipe.files or ()):
+                yield
             return
         before = identity.stamps(files)
         for path, fingerprint in files.items():
@@ -199,8 +201,14 @@ class Loader:
             raise self._refusal("the external initializers in its options have changed")
         self._check_folder()
         yield
-        if identity.stamps(files) != before:
-            raise self._refusal(f"{' or '.join(map(repr, files))} changed while it was being read")
+        after = identity.stamps(files)
+        for path, fingerprint in files.items():
+            was, now = before.get(path), after.get(path)
+            if now == was:
+                continue
+            # A new link or mode changes the stamp too, and leaves the file as it was.
+            if not (was and now and now.content == was.content and fingerprint.matches(path)):
+                raise self._refusal(f"{path!r} changed while it was being read")
 
     def _check_folder(self) -> None:
         """Some loads of a model from bytes can find external data only in the working directory."""

@@ -7,6 +7,8 @@ session's answers, or kill the process with SIGBUS. There are two ways to preven
   initializers, and older versions of its Python package cannot be given any.
 - `in_a_folder` works for every tensor. It copies the files to a temporary folder, which is removed
   after the load, so that the mapped files have no name.
+
+A `cp` may come during the load too, so neither of them maps the original files.
 """
 
 import contextlib
@@ -36,6 +38,10 @@ class ExternalData:
         if not all(map(self._is_inside, self.locations)):
             self.locations = []  # ONNX Runtime refuses such a model, and must get to do so
 
+    @property
+    def paths(self) -> list[str]:
+        return [self._path(location) for location in self.locations]
+
     def _path(self, location: str) -> str:
         return os.path.join(self._folder, location)
 
@@ -54,11 +60,13 @@ class ExternalData:
         """Give a buffer for each location."""
         with contextlib.ExitStack() as stack:
             buffers: list[mmap.mmap | bytes] = []
-            for location in self.locations:
-                with open(self._path(location), "rb") as file:
-                    if os.fstat(file.fileno()).st_size:
-                        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                        buffers.append(stack.enter_context(mapping))
+            for path in self.paths:
+                with open(path, "rb") as file:
+                    if size := os.fstat(file.fileno()).st_size:
+                        # Unlike that of `bytes`, this memory goes straight back to the system.
+                        buffer = stack.enter_context(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+                        file.readinto(buffer)
+                        buffers.append(buffer)
                     else:
                         buffers.append(b"")
             yield buffers

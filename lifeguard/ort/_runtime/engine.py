@@ -14,7 +14,7 @@ from lifeguard._loading.heap import Footprint
 
 from .._backend.call import DENORMAL_AS_ZERO, LOG_FATAL_ONLY, SHRINK_ARENA, Call, Feed, Names
 from .._backend.runner import Engine
-from .._model import damage
+from .._model import damage, identity
 from .._model.private import ExternalData
 from .._model.size import stored_size
 from .api import held, result_of
@@ -141,7 +141,8 @@ class NativeEngine(Engine):
         assert env.pointer is not None
         folder = options.config.get(_DATA_FOLDER)
         data = ExternalData(model, folder)
-        with contextlib.ExitStack() as stack:
+        paths = [model, *data.paths] if isinstance(model, str) else data.paths
+        with identity.not_overwritten(paths), contextlib.ExitStack() as stack:
             if data.locations:
                 model = stack.enter_context(data.in_a_folder())
                 config = {key: text for key, text in options.config.items() if key != _DATA_FOLDER}
