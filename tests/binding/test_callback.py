@@ -549,7 +549,7 @@ def test_a_thread_that_logs_through_close_and_exit(emitter_path, flavour, way, e
     result = run(GLOBAL_LOGGER, emitter_path, flavour, way, ending, env=POISON)
     assert (result.returncode, result.stdout) == (0, "0")
     complaints = result.stderr.splitlines()
-    assert len(complaints) <= ((way, ending) == ("handle.callback", "close"))
+    assert len(complaints) <= (way.endswith(".callback") and ending == "close")
     assert all("a callback did not run" in line for line in complaints)
 
 

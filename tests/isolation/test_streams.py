@@ -1,3 +1,4 @@
+import contextvars
 import gc
 
 import pytest
@@ -63,7 +64,8 @@ def test_a_deadline_frees_the_worker_of_a_stalled_reader_who_is_then_told(shared
         stream = shared.count(3)
         next(stream)
         request.cancel()
-        assert in_thread(lambda: shared.events).result(LIMIT)[-1] == "finally"
+        outside = in_thread(contextvars.Context().run, lambda: shared.events)
+        assert outside.result(LIMIT)[-1] == "finally"
         with pytest.raises(lifeguard.CallCancelledError):
             next(stream)
 

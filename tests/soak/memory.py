@@ -13,6 +13,7 @@ import traceback
 
 import lifeguard
 from lifeguard._platform.loops import on_event_loop
+from lifeguard._platform.stdlib import has_gil
 from tests.platforms import C_LIBRARY
 
 _libc = ctypes.CDLL(C_LIBRARY)
@@ -127,6 +128,7 @@ class Wrapper:
 
     def __del__(self):
         if self.is_ours and not self._block._freed_by:
+            self._block._off_loop &= has_gil()  # with none, Python picks the thread for this
             self._block.close()
 
 

@@ -3,6 +3,7 @@
 This calls `posix` and not `os` or `subprocess`, as gevent's versions of those need its main thread.
 """
 
+import ctypes
 import faulthandler
 import fcntl
 import mmap
@@ -19,6 +20,7 @@ from .command import Command
 _poll = unpatched("select", "poll")
 _RING = (1).to_bytes(8, "little")
 _FOR_EVER = 2e6  # seconds; more would overflow
+_MFD_CLOEXEC = 1
 _DUMP = signal.SIGUSR2
 
 
@@ -110,8 +112,12 @@ class Memory:
 
 
 def _unnamed_file() -> int:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return os.memfd_create("lifeguard")
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "memfd_create"):  # which conda's Pythons do not have in `os`
+        fd: int = libc.memfd_create(b"lifeguard", _MFD_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return fd
     import tempfile
 
     with tempfile.TemporaryFile() as file:
