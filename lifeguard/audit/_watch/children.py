@@ -60,13 +60,21 @@ class Children(Droppable[int]):
         if birth is not None and birth.time < since:
             birth, command = None, ""
         with suppress(self._psutil.Error):
-            process = self._psutil.Process(key)
-            name = command or shlex.join(process.cmdline()) or process.name()
+            name = command or self._name_of(key)
             # Whatever can wait for a child holds the very int that starting it returned.
             token = None if birth is None else id(pid)
             turns = functools.partial(native_threads.turns, key)
             return Thing(key, name, birth, token=token, activity=turns)
         return None
+
+    def _name_of(self, pid: int) -> str:
+        """Its command line, or for a zombie, which has none, the name of its program."""
+        process = self._psutil.Process(pid)
+        try:
+            command = shlex.join(process.cmdline())
+        except (self._psutil.ZombieProcess, self._psutil.AccessDenied):
+            command = ""
+        return command or str(process.name())
 
     def identify(self, warning: warnings.WarningMessage) -> tuple[str, Birth] | None:
         noted = _births.get(getattr(warning.source, "pid", 0))

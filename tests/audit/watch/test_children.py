@@ -28,6 +28,15 @@ def test_running_and_unreaped(later, impatient, monkeypatch, has_proc):
     assert [leak.detail for leak in leaks] == ["still running", "ended but not reaped"]
 
 
+def test_an_unreaped_child_that_popen_did_not_start(later, impatient):
+    with leaks_of("children") as leaks:
+        pid = os.posix_spawnp("true", ["true"], os.environ)
+        later(os.waitpid, pid, 0)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert told(leaks) == [("true", 'pid = os.posix_spawnp("true", ["true"], os.environ)')]
+    assert leaks[0].detail == "ended but not reaped"
+
+
 def test_looking_reaps_nothing(impatient):
     with no_leaks(watch=["children"], allow=["sh *"]):
         child = subprocess.Popen(["sh", "-c", "exit 3"])
