@@ -51,13 +51,13 @@ def behind(value: object) -> Database | None:
     return getattr(value, "_database", None) if is_watched else None
 
 
-def _path(database: Any) -> str:
+def path_of(database: Any) -> str:
     path = os.fsdecode(database) if isinstance(database, str | bytes | os.PathLike) else ""
     return path[5:].partition("?")[0] if path.startswith("file:") else path
 
 
 def _connecting(database: object) -> None:
-    opening = fd_births.Opening(births.note(), _path(database), False)
+    opening = fd_births.Opening(births.note(), path_of(database), False)
     fd_births.openings[fd_births.lowest_free()] = opening
 
 
@@ -75,7 +75,7 @@ def _replace_connect(sqlite3: ModuleType) -> None:
             is_its = opening is not None and opening.birth.thread == get_ident()
             birth = opening.birth if opening and is_its else births.note()
             name = os.fsdecode(database)
-            has_file = _path(name) not in ("", ":memory:") and "mode=memory" not in name
+            has_file = path_of(name) not in ("", ":memory:") and "mode=memory" not in name
             _open[self] = self._database = Database(f"sqlite:{name}", birth, has_file)
 
         def close(self) -> None:

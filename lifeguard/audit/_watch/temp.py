@@ -8,9 +8,8 @@ import functools
 import os
 import sys
 import warnings
-from typing import Any
 
-from . import births, proc
+from . import births, databases, proc
 from .births import Birth
 from .dropped import Droppable
 from .kind import Thing
@@ -61,6 +60,11 @@ class Temp(Droppable[tuple[str, Birth]]):
 def _install() -> None:
     births.on_event("os.mkdir", lambda path, *details: _making(path))
     births.on_event("open", _opening)
+    births.on_event("os.link", lambda source, path, *details: _making(path))
+    births.on_event("os.symlink", lambda source, path, *details: _making(path))
+    births.on_event("os.rename", _renaming)
+    births.on_event("socket.bind", lambda socket, address: _making(address))
+    births.on_event("sqlite3.connect", lambda database: _making(databases.path_of(database)))
 
 
 def _opening(path: object, mode: object, flags: int) -> None:
@@ -68,9 +72,24 @@ def _opening(path: object, mode: object, flags: int) -> None:
         _making(path)
 
 
-def _making(given: Any) -> None:
+def _renaming(source: object, target: object, *details: object) -> None:
+    """What was in the temporary folder already still belongs to whoever put it there."""
+    old_path = _in_temp(source)
+    if old_path is None:
+        _making(target)
+    elif (birth := _made.get(old_path)) is not None:
+        _making(target, birth)
+
+
+def _making(given: object, birth: Birth | None = None) -> None:
+    path = _in_temp(given)
+    if path is not None and not proc.exists(path):
+        _made[path] = _unjudged[path] = birth or births.note()
+
+
+def _in_temp(given: object) -> str | None:
+    """The path, if it is directly in a temporary folder."""
     if not isinstance(given, str | bytes | os.PathLike):
-        return
-    path = os.fsdecode(given)
-    if os.path.dirname(path) in _folders and not proc.exists(path):
-        _made[path] = _unjudged[path] = births.note()
+        return None
+    path = os.path.normpath(os.fsdecode(given))
+    return path if os.path.dirname(path) in _folders else None
