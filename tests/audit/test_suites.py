@@ -28,7 +28,7 @@ LEAKS = {
     },
     LMDB: {
         "return asyncio.new_event_loop().run_until_complete(coro)": 27,
-        "path = tempfile.mkdtemp(prefix='lmdb_test')": 1,  # it became a link, which rmtree refuses
+        "os.symlink(path, link)": 1,  # rmtree refuses a link
     },
 }
 
