@@ -160,15 +160,20 @@ class Soak:
             if self.random.random() < 0.02:
                 victim.handle.cancel()
             time.sleep(0.002)
+        self.close(victim)
+        for caller in callers:
+            caller.result(LIMIT)
+
+    def close(self, victim):
         try:
             victim.close(timeout=LIMIT)
         except lifeguard.DestroyError as error:
             assert [type(each) for each in error.errors] == [lifeguard.CrashedError]
             self.seen.append("crash: close")
-        for caller in callers:
-            caller.result(LIMIT)
 
     def run(self, kills):
+        # Later closes mostly find their workers dead or starting.
+        self.close(lifeguard.isolate(partial(Victim, self.ledger)))
         is_over = threading.Event()
         killer = in_thread(self.keep_killing, is_over)
         while len(self.kills) < kills:
