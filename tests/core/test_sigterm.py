@@ -9,6 +9,7 @@ import urllib.request
 
 import pytest
 
+import lifeguard
 from tests.children import ROOT, run, run_clean
 from tests.core.scripts import script
 from tests.waiting import LIMIT, until
@@ -178,9 +179,10 @@ def test_what_a_view_keeps_is_destroyed_last_or_named(has_company, tmp_path):
             threading.Thread(target=time.sleep, args=[60], daemon=True).start()
         kill(), time.sleep(60)
     """
-    said = "lifeguard: kept by a view at exit, so not destroyed: 'folder'\n" * has_company
+    is_kept = has_company or not lifeguard.ACCELERATED
+    said = "lifeguard: kept by a view at exit, so not destroyed: 'folder'\n" * is_kept
     assert terminated(code) == ([], said)
-    assert tmp_path.exists() == has_company
+    assert tmp_path.exists() == is_kept
 
 
 @pytest.mark.parametrize(

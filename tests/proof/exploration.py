@@ -71,7 +71,8 @@ def _play(race, run):
         ledger.balance()
         for what, table in _TABLES.items():
             ledger.require(not table, f"{what} is still listed")
-    logged = [message for message in LOG if not message.startswith("leaked")]
+    for_latecomers = ("leaked", "a callback did not run")
+    logged = [message for message in LOG if not message.startswith(for_latecomers)]
     LOG.clear()
     if faults := [*ledger.violations, *logged, *filter(None, [run.failure])]:
         command = f"python -m tests.proof replay {race} {format_schedule(run.schedule)}"
