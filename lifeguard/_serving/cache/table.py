@@ -28,6 +28,7 @@ from time import monotonic
 from ..._core.handle import Handle, HandleLike, Service
 from ..._core.leases import current_holder
 from ..._core.log import log
+from ..._core.node import is_cut_off
 from ..._core.version import on_close
 from ..._core.wait import Crowd
 from ..._platform.interrupts import always
@@ -363,7 +364,8 @@ class Table(Crowd):
         for wait in waits:
             wait.answer(error)
         # A close that came during this update has ended the waits, and may be why the load failed.
-        if not waits and not self.handle.closed:
+        # So may the exit, which refuses new handles just before it closes this one.
+        if not (waits or self.handle.closed or is_cut_off()):
             message = f"the load of {entry.row.label} failed after its callers had stopped waiting"
             self.jobs.add(partial(log, message, error))
 
