@@ -70,7 +70,8 @@ def test_install_and_drill(source, compiler, sources, tmp_path):
     assert used.split() == ["42", compiled, compiled, "True", "True"]
 
     refused = attempt(command, "drill", cwd=tmp_path)
-    [line] = refused.stderr.splitlines()
+    *warning, line = refused.stderr.splitlines()
+    assert ("Python twin" in warning[0]) if source == "sdist" else not warning
     assert refused.returncode == 2 and "[ort]" in line
 
     call(*pip, "onnxruntime", cwd=tmp_path)

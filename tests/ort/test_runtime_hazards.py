@@ -141,14 +141,19 @@ def test_control_glibc_keeps_the_library_and_its_threads_instead(model):
 @pytest.mark.slow
 def test_unloading_a_runtime_with_a_pool_is_clean(model, unpinned):
     code = """
-    before = len(os.listdir("/proc/self/task"))
+    from tests.waiting import until
+    def threads():
+        # Less those of lifeguard's cache, which end by themselves once they are idle.
+        cached = sum(thread.name == "lifeguard" for thread in threading.enumerate())
+        return len(os.listdir("/proc/self/task")) - cached
+    before = threads()
     for cycle in range(cycles):
         with Runtime(threads=4, unload=True) as runtime:
             session = runtime.session(path)
             [output] = session.run(None, steps(cycle % 5))
         with open("/proc/self/maps") as maps:
             assert "libonnxruntime.so" not in maps.read()
-        assert len(os.listdir("/proc/self/task")) == before
+        until(lambda: threads() == before)
         assert output == cycle % 5
     print(cycle + 1)
     """
