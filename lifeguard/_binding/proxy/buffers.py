@@ -13,6 +13,7 @@ from typing import Any
 
 from ..._core import cffi_objects
 from ..._core.view import exporter_at
+from ..._platform.stdlib import CtypesPointer
 
 _BF_GETBUFFER = 1  # the number of a type's slot
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
@@ -84,7 +85,7 @@ def _is_borrowed(memory: Any, proxied: Container[int]) -> bool:
             if memory._b_needsfree_:
                 return False
             memory = memory._b_base_
-        elif isinstance(memory, ctypes._Pointer):  # the base of its `contents`, which C may own
+        elif isinstance(memory, CtypesPointer):  # the base of its `contents`, which C may own
             return True
         elif _is_array(type(getattr(memory, "base", None))):  # the wrapper that `as_strided` makes
             memory = memory.base
