@@ -90,7 +90,8 @@ def test_a_close_that_is_retried_piles_nothing_up(obstacle):
 def test_a_handle_in_a_threads_locals_leaves_nothing():
     code = """
         import threading, lifeguard
-        from tests.core.test_growth import bytes_left_by
+        from lifeguard._platform.stdlib import has_gil
+        from tests.core.test_growth import bytes_left_by, objects_left_by
         def request():
             local.handle = lifeguard.Handle(1, id, warn=False)
         def in_new_thread():
@@ -98,7 +99,9 @@ def test_a_handle_in_a_threads_locals_leaves_nothing():
             thread.start()
             thread.join()
         local = threading.local()
-        print(bytes_left_by(in_new_thread, 400) < 100)
+        if has_gil():
+            assert bytes_left_by(in_new_thread, 400) < 100
+        print(objects_left_by(in_new_thread, 400) < 0.5)
     """
     assert run_clean(code) == ["True"]
 
