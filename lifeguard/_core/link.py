@@ -128,7 +128,8 @@ class Status:
 
 def close_dropped(node: Node) -> str | None:
     """Close the one reference whose handle has been collected. Returns the warning, if any."""
-    if node.closed:
+    if node.closed:  # perhaps by a first try that Ctrl-C cut short
+        _let_children_go(node)
         return None
     resource, options = node.resource if node.is_share else node, node.options
     leaked = options.warn and resource.destroy is not None and not resource.skip
@@ -137,7 +138,12 @@ def close_dropped(node: Node) -> str | None:
     if isinstance(node.destroy, DropAware):
         node.destroy.dropped()
     run_close([node], GRACEFUL if options.is_whole else ALONE, False, False, inf)
+    _let_children_go(node)
+    return f"unclosed handle {node.name!r}" if leaked else None
+
+
+def _let_children_go(node: Node) -> None:
+    """Only a scope keeps its children from being collected."""
     if node.is_scope:
         for child in node.children():
             child.handle = None
-    return f"unclosed handle {node.name!r}" if leaked else None

@@ -199,3 +199,26 @@ def test_collector_callbacks_do_not_swallow_ctrl_c(callback):
     """
     # The second case is the control: a Python callback does swallow it.
     assert run_clean(code) == ["raised" if callback == "pass" else "swallowed"]
+
+
+def test_ctrl_c_as_a_dropped_scope_lets_its_children_go_strands_none():
+    code = """
+        import sys, lifeguard
+        from lifeguard._core.node import ScopeNode
+
+        def interrupt_once(node):
+            del ScopeNode.children
+            raise KeyboardInterrupt
+
+        scope, gone = lifeguard.Scope(), []
+        for number in range(3):
+            lifeguard.Handle(number, gone.append, owner=scope, warn=False)
+        ScopeNode.children, sys.unraisablehook = interrupt_once, id
+        try:
+            del scope
+            sum(range(9))
+        except KeyboardInterrupt:
+            pass
+        print(sorted(gone))
+    """
+    assert run_clean(code) == ["[0, 1, 2]"]
