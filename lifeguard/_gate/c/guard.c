@@ -225,6 +225,30 @@ call_slowly(Guard *self, PyObject *const *args, Py_ssize_t count, PyObject *keyw
     return result;
 }
 
+/* Python 3.12 and 3.13 limit the count of nested C calls, and expect each to take little stack. A
+ * guard's frame holds its arguments and leases, so it counts as several. */
+#define DEPTH (PY_MINOR_VERSION == 12 || PY_MINOR_VERSION == 13 ? 3 : 1)
+
+static void
+leave_depth(int levels)
+{
+    while (levels-- > 0) {
+        Py_LeaveRecursiveCall();
+    }
+}
+
+static int
+enter_depth(void)
+{
+    for (int levels = 0; levels < DEPTH; levels++) {
+        if (Py_EnterRecursiveCall(" in a guarded function")) {
+            leave_depth(levels);
+            return 1;
+        }
+    }
+    return 0;
+}
+
 static PyObject *
 guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *keywords)
 {
@@ -249,13 +273,13 @@ guard_call(Guard *self, PyObject *const *args, size_t flagged_count, PyObject *k
         }
     }
     if (is_plain && !failed && self->counts_depth) {
-        failed = Py_EnterRecursiveCall(" in a guarded function");
+        failed = enter_depth();
     }
     if (is_plain && !failed) {
         size_t offered = count | PY_VECTORCALL_ARGUMENTS_OFFSET;
         result = call_catching(holder, self->function, values + 1, offered, keywords);
         if (self->counts_depth) {
-            Py_LeaveRecursiveCall();
+            leave_depth(DEPTH);
         }
         if (result != NULL && taken > 0 && may_be_lazy(result) &&
             status_of(POLICY("check_result", "(O)", result)) < 0) {
