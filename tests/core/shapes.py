@@ -1,6 +1,16 @@
 """Graphs that a user could build, by which tests count and benchmarks time the growth of cost.
 
 A shape is a function of `n`. It builds something with about `n` parts, changes it, and closes it.
+
+A few steps cost more as a second thing grows:
+
+- Replacing a kept object or a need costs as much as the fewer of the handle's dependants and the
+  process's leases, plus the transfers above the handle.
+- Giving a transferred handle a need that its new owners lack costs as much as the transfers above
+  it, since each new owner gets an edge.
+- Closing a handle again while a call holds it costs as much as what it owns and has not destroyed.
+- Cancelling a Slot's lease costs as much as the leases on that version.
+- Beginning to wait for a `Limit(n)` costs `n`, to list its holders.
 """
 
 import asyncio

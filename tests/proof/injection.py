@@ -3,6 +3,9 @@
 Nothing may be destroyed twice or early, no lock may be left held, and nothing may hang. If the tree
 was closed, the last lease out must finish the job; if not, a later close, a shutdown or the exit
 must. Only a RecursionError may leave a closed tree to those too.
+
+What an interrupt does depends on the handlers above it, so the slow tests try KeyboardInterrupt
+once for each stack of three frames. Without `--frames`, it comes each time a line runs.
 """
 
 import atexit

@@ -2,7 +2,11 @@
 
 A schedule is a list of turns. `Turn(1, 20)` lets thread 1 take 20 steps and then preempts it;
 `Turn(1)` lets it go on until it sleeps or ends. Time is virtual: it passes only when a sleeper's
-timeout is chosen to expire.
+timeout is chosen to expire. A sleeper does not look again by itself, as it normally would, so a
+lost wake-up shows as a deadlock.
+
+As text, `0:18,1:89,0` is 18 steps of thread 0, 89 of thread 1, and then thread 0 until it sleeps or
+ends. A schedule fits only the source that it was found on.
 
 Two libraries were tried in place of this, and did not fit. `blanket` 1.0 plays one scripted order
 of lock operations, and does not search. `frontrun` 0.7 searches, but stalled on the core's sleep,

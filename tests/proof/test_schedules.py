@@ -1,4 +1,8 @@
-"""How far each race is explored. `python -m tests.proof explore` can go further."""
+"""How far each race is explored.
+
+`python -m tests.proof explore` can go further. Each extra preemption takes from ten to over a
+hundred times as many schedules. Only `races/threads.py` uses the real cache of threads.
+"""
 
 import re
 

@@ -9,6 +9,9 @@ The real source is compiled with three additions, none of which changes what it 
 So a thread can be preempted between any two such accesses, also within a line, as it can on a
 free-threaded interpreter. One operation on a container is atomic, as it is there. Within a
 transition nothing is preempted, and the accesses only tell the explorer what conflicts with it.
+
+It does not see a `getattr` or `attrgetter` outside the gate, nor a list that a slice or a built-in
+made.
 """
 
 import _thread
