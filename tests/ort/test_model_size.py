@@ -1,10 +1,12 @@
 import platform
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from lifeguard.ort import model_size
+from lifeguard import Cache
+from lifeguard.ort import InferenceSession, model_size
 from lifeguard.ort._model import protobuf
 from tests import children
 from tests.ort import models
@@ -130,6 +132,147 @@ def weights_in_a_subgraph():
     return models.build([node], inputs, [models.tensor("y", None)])
 
 
+SIDE = 1024
+COMPUTED = 4 * SIDE * SIDE  # bytes, of each "c" below
+ONE = numpy_helper.from_array(np.ones(1, "f"))
+make_node = helper.make_node
+
+
+def adding_c(nodes, x_shape=(1,), **constants):
+    """y = x + c, where the nodes compute c."""
+    constants = {"shape": np.array([SIDE, SIDE]), "one": np.ones((1, 1), "f"), **constants}
+    return models.build(
+        [*nodes, make_node("Add", ["x", "c"], ["y"])],
+        [models.tensor("x", x_shape)],
+        [models.tensor("y", None)],
+        [numpy_helper.from_array(value, name) for name, value in constants.items()],
+    )
+
+
+def mask():
+    return adding_c([make_node("ConstantOfShape", ["shape"], ["c"], value=ONE)])
+
+
+def expanded_as_torch_exports_it():
+    nodes = [
+        make_node("Constant", [], ["wanted"], value=numpy_helper.from_array(np.array([SIDE] * 2))),
+        make_node("Constant", [], ["minus one"], value_int=-1),
+        make_node("Equal", ["wanted", "minus one"], ["is free"]),
+        make_node("Where", ["is free", "ones", "wanted"], ["target"]),
+        make_node("Expand", ["one", "target"], ["c"]),
+    ]
+    return adding_c(nodes, ones=np.array([1, 1]))
+
+
+def shaped_like_the_input(x_shape=(SIDE,)):
+    nodes = [
+        make_node("Relu", ["x"], ["hidden"]),
+        make_node("Shape", ["hidden"], ["side"]),
+        make_node("Concat", ["side", "side"], ["square"], axis=0),
+        make_node("ConstantOfShape", ["square"], ["full"], value=ONE),
+        make_node("Trilu", ["full"], ["c"]),
+    ]
+    return adding_c(nodes, x_shape)
+
+
+def mask_in_one_branch():
+    def branch(source):
+        nodes = [make_node("Tile", ["one", source], ["t"]), make_node("Add", ["x", "t"], ["z"])]
+        return helper.make_graph(nodes, source, [], [models.tensor("z", None)])
+
+    nodes = [
+        make_node("IsNaN", ["x"], ["choice"]),
+        make_node("If", ["choice"], ["c"], then_branch=branch("ones"), else_branch=branch("shape")),
+    ]
+    return adding_c(nodes, ones=np.array([1, 1]))
+
+
+COMPUTING = {
+    "ConstantOfShape": mask,
+    "Expand": expanded_as_torch_exports_it,
+    "Shape": shaped_like_the_input,
+    "subgraph": mask_in_one_branch,
+    "Range": lambda: adding_c(
+        [make_node("Range", ["step", "end", "step"], ["c"])],
+        step=np.float32(1),
+        end=np.float32(SIDE * SIDE),
+    ),
+    "Cast": lambda: adding_c(
+        [make_node("Cast", ["w"], ["c"], to=TensorProto.FLOAT)], w=np.ones((SIDE, SIDE), "b")
+    ),
+    "MatMul": lambda: adding_c(
+        [make_node("MatMul", ["a", "b"], ["c"])],
+        a=np.ones((SIDE, 2), "f"),
+        b=np.ones((2, SIDE), "f"),
+    ),
+    "Transpose": lambda: adding_c(
+        [make_node("Transpose", ["w"], ["c"])], w=np.ones((SIDE, SIDE), "f")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COMPUTING)
+def test_a_constant_that_the_load_computes_counts_as_a_stored_one_does(name, capfd):
+    stored = adding_c([], c=np.ones((SIDE, SIDE), "f"))
+    assert model_size(COMPUTING[name]()) == pytest.approx(model_size(stored), rel=0.01)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_what_each_run_computes_does_not_count():
+    assert model_size(shaped_like_the_input(["n"])) < COMPUTED / 2
+    nodes = [make_node("DequantizeLinear", ["w", "scale"], ["c"])]
+    quantized = adding_c(nodes, w=np.ones((SIDE, SIDE), "b"), scale=np.float32(1))
+    assert model_size(quantized) < COMPUTED
+
+
+def test_a_node_that_cannot_be_loaded_is_left_for_the_load_to_report():
+    assert model_size(adding_c([make_node("Unheard", ["shape"], ["c"])])) < COMPUTED / 2
+
+
+@pytest.mark.skipif(
+    not hasattr(onnxruntime, "set_global_thread_pool_sizes"), reason="no global thread pools"
+)
+def test_computed_constants_count_in_a_program_with_global_thread_pools(tmp_path):
+    code = """
+        import sys
+        from lifeguard.ort import model_size
+        import onnxruntime
+
+        onnxruntime.set_global_thread_pool_sizes(1, 1)
+        print(model_size(sys.argv[1]))
+    """
+    (path := tmp_path / "model.onnx").write_bytes(mask())
+    assert children.run_clean(code, path) == [str(model_size(path))]
+
+
+def test_a_cache_makes_room_for_computed_constants(tmp_path):
+    with Cache(InferenceSession, budget=4 * COMPUTED, size=model_size) as cache:
+        for name in "abc":
+            (tmp_path / name).write_bytes(mask())
+            cache.lease(tmp_path / name).release()
+        assert cache.stats().evictions == 1
+
+
+def in_ort_format(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path.with_suffix(".ort"))
+    options.log_severity_level = 3
+    onnxruntime.InferenceSession(path, options)
+    return path.with_suffix(".ort")
+
+
+@pytest.mark.parametrize("make", [many_nodes, vocabulary, tied_weights, weights_in_a_subgraph])
+def test_an_ort_file_counts_about_as_its_model_does(tmp_path, make):
+    (path := tmp_path / "model.onnx").write_bytes(make())
+    assert model_size(in_ort_format(path)) == pytest.approx(model_size(path), rel=0.3)
+
+
+def test_an_ort_file_that_is_cut_short_is_left_for_the_load_to_report(tiny_path):
+    whole = in_ort_format(tiny_path).read_bytes()
+    for length in range(8, len(whole), 16):
+        assert model_size(whole[:length]) < 2 << 20
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs a heap that can be trimmed")
 def test_the_estimate_covers_models_that_take_much_more_than_their_files(tmp_path):
     code = """
@@ -148,10 +291,11 @@ def test_the_estimate_covers_models_that_take_much_more_than_their_files(tmp_pat
             sessions.append(InferenceSession(path, with_threads(1)))
             print(at_rest() - before)
     """
-    makers = [many_nodes, vocabulary, half_floats, tied_weights, weights_in_a_subgraph]
+    makers = [many_nodes, vocabulary, half_floats, tied_weights, weights_in_a_subgraph, mask]
     paths = [tmp_path / f"{make.__name__}.onnx" for make in makers]
     for path, make in zip(paths, makers, strict=True):
         path.write_bytes(make())
+    paths += [in_ort_format(paths[makers.index(make)]) for make in (many_nodes, tied_weights)]
     lines = children.run_clean(code, *paths, env={"MALLOC_PERTURB_": "0"})
     for path, taken in zip(paths, map(int, lines), strict=True):
         assert taken <= model_size(path) < 3 * taken, path.name
@@ -162,7 +306,7 @@ def test_a_long_list_is_not_read_item_by_item(monkeypatch):
         steps = []
         with monkeypatch.context() as patch:
             real = protobuf._varint
-            patch.setattr(protobuf, "_varint", lambda file: steps.append(None) or real(file))
+            patch.setattr(protobuf, "_varint", lambda *args: steps.append(None) or real(*args))
             model_size(model)
         return len(steps)
 

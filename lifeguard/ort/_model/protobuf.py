@@ -43,6 +43,8 @@ _COMPILED = b"ep_cache_context"  # the attribute that holds a compiled graph, or
 _LONGEST_PATH = 4096
 _VARINT, _SIZED = 0, 2  # wire types
 _FIXED_WIDTHS = {1: 8, 5: 4}
+_WIRE_TYPES = _VARINT, _SIZED, *_FIXED_WIDTHS
+_LONGEST_VARINT = 10  # bytes
 _SMALL = 1 << 16  # searching a message of this size is quicker than stepping through it
 
 
@@ -93,17 +95,18 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
     """List the fields of the message between two positions. The caller may move in the file."""
     while start < end:
         file.seek(start)
-        number, wire_type = divmod(_varint(file), 8)
-        if not number or wire_type not in (_VARINT, _SIZED, *_FIXED_WIDTHS):
+        head = file.read(2 * _LONGEST_VARINT)
+        tag, after_tag = _varint(head, 0)
+        number, wire_type = divmod(tag, 8)
+        if not number or wire_type not in _WIRE_TYPES:
             raise Malformed
-        if wire_type == _VARINT:
-            content = file.tell()
-            _varint(file)
-            start = file.tell()
+        if wire_type == _SIZED:
+            length, after_length = _varint(head, after_tag)
+            content = start + after_length
         else:
-            length = _FIXED_WIDTHS.get(wire_type) or _varint(file)
-            content = file.tell()
-            start = content + length
+            length = _FIXED_WIDTHS.get(wire_type) or _varint(head, after_tag)[1] - after_tag
+            content = start + after_tag
+        start = content + length
         if start > end:
             raise Truncated
         yield Field(number, content, start)
@@ -151,6 +154,22 @@ def parts(
     return walk(("model",), Field(0, 0, file.seek(0, os.SEEK_END)))
 
 
+def encode(number: int, content: int | bytes) -> bytes:
+    """One field. A message is its fields, joined."""
+    if isinstance(content, int):
+        return _to_varint(8 * number + _VARINT) + _to_varint(content)
+    return _to_varint(8 * number + _SIZED) + _to_varint(len(content)) + content
+
+
+def read_integers(file: BinaryIO, field: Field) -> list[int]:
+    """The one integer in a field, or several that are packed."""
+    data, position, integers = read(file, field), 0, []
+    while position < len(data):
+        integer, position = _varint(data, position)
+        integers.append(integer)
+    return integers
+
+
 def count_items(file: BinaryIO, items: Field) -> int:
     """Estimate the length of a list from its first items."""
     first = itertools.islice(fields(file, items.start, items.end), _SAMPLE)
@@ -162,7 +181,7 @@ def count_items(file: BinaryIO, items: Field) -> int:
 
 def read_inputs(file: BinaryIO, node: Field) -> set[bytes]:
     inside = fields(file, node.start, node.end)
-    return {_read(file, field) for field in inside if field.number == _INPUT}
+    return {read(file, field) for field in inside if field.number == _INPUT}
 
 
 def read_tensor(file: BinaryIO, route: Route, tensor: Field) -> Tensor:
@@ -171,9 +190,9 @@ def read_tensor(file: BinaryIO, route: Route, tensor: Field) -> Tensor:
         if field.number in _LISTS["tensor"]:
             break
         if field.number in (_DATA_TYPE, _TENSOR_NAME, _DATA_LOCATION):
-            values[field.number] = _read(file, field)
+            values[field.number] = read(file, field)
         elif field.number == _EXTERNAL_DATA:
-            pair = {part.number: _read(file, part) for part in fields(file, field.start, field.end)}
+            pair = {part.number: read(file, part) for part in fields(file, field.start, field.end)}
             entries[pair.get(1)] = pair.get(2, b"")
     size, extent = tensor.size, None
     if values.get(_DATA_LOCATION) == _EXTERNAL and b"location" in entries:
@@ -187,28 +206,38 @@ def read_tensor(file: BinaryIO, route: Route, tensor: Field) -> Tensor:
 def _may_name_a_file(file: BinaryIO, message: Field) -> bool:
     if message.size > _SMALL:
         return True
-    content = _read(file, message)
+    content = read(file, message)
     return b"location" in content or _COMPILED in content
 
 
 def _compiled_file(file: BinaryIO, attribute: Field) -> Iterator[str]:
     if attribute.size <= _LONGEST_PATH:
-        values = {part.number: _read(file, part) for part in fields(file, *attribute[1:])}
+        values = {part.number: read(file, part) for part in fields(file, *attribute[1:])}
         if values.get(_NAME) == _COMPILED:
             yield values.get(_STRING, b"").decode(errors="replace")
 
 
-def _read(file: BinaryIO, field: Field) -> bytes:
+def read(file: BinaryIO, field: Field) -> bytes:
     file.seek(field.start)
     return file.read(field.size)
 
 
-def _varint(file: BinaryIO) -> int:
+def _varint(data: bytes, start: int) -> tuple[int, int]:
+    """The integer at a position, and the position after it."""
+    if start < len(data) and data[start] < 0x80:  # as nearly all are
+        return data[start], start + 1
     value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            raise Truncated
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    raise Malformed
+    for index, byte in enumerate(data[start : start + _LONGEST_VARINT]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise Truncated if len(data) < start + _LONGEST_VARINT else Malformed
+
+
+def _to_varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(0x80 | value & 0x7F)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
