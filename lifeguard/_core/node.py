@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from .._errors import ClosedError, ForkedError
 from .._gate import gate
@@ -18,6 +18,20 @@ from .process import process
 by_age = attrgetter("serial")
 
 
+class Adopted(NamedTuple):
+    """The label of a node that `adopt` took. Unlike its options, that outlasts its destruction."""
+
+    name: str
+    by: str | None  # the name of the whole
+
+    def explain(self) -> str:
+        load = "the factory of an adopt()" if self.by is None else f"the load of {self.by!r}"
+        return (
+            f". {self.name!r} was made with no owner inside {load}, and ends with that. To share "
+            "it, make it beforehand, or pass an owner= that was made beforehand"
+        )
+
+
 class Node(gate.Node):
     __slots__ = ()
 
@@ -27,14 +41,16 @@ class Node(gate.Node):
     stands_apart: ClassVar[bool] = False  # its leases are no calls on its owner's resource
     is_library: ClassVar[bool] = False  # any destructor or hook may lease it
 
-    label: str | type  # the name, or the type to make one from
+    label: str | type | Adopted  # the name, or the type to make one from
     options: Options
     trace: Any  # an audit's record, with `closed_at` (text or None) and `on_drop(node)`
 
     @property
     def name(self) -> str:
         label = self.label
-        return label if isinstance(label, str) else f"{label.__name__}#{self.serial}"
+        if isinstance(label, str):
+            return label
+        return label.name if isinstance(label, Adopted) else f"{label.__name__}#{self.serial}"
 
     @property
     def resource(self) -> Node:
@@ -82,7 +98,16 @@ class Node(gate.Node):
         state = "detached" if self.resource.skip == DETACHED else "closed"
         closed_at = self.trace and self.trace.closed_at
         where = f"; it was closed at {closed_at}" if closed_at else ""
-        return ClosedError(f"{subject}{self.name!r} is {state}{where}")
+        return ClosedError(f"{subject}{self.name!r} is {state}{where}{self._adoption()}")
+
+    def _adoption(self) -> str:
+        """Nobody asks for a handle to be adopted, so its close may come as a surprise."""
+        node: Node | None = self
+        while node is not None and node.closed:
+            if isinstance(node.label, Adopted) and (node.owner is None or node.owner.closed):
+                return node.label.explain()
+            node = node.owner
+        return ""
 
 
 class ScopeNode(Node):

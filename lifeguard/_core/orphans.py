@@ -8,11 +8,13 @@ from .context import set_variable
 from .edges import give_owner
 from .handle import Handle
 from .link import on_ownerless
-from .node import Node
+from .node import Adopted, Node
 
 
 class Orphans:
-    def __init__(self) -> None:
+    def __init__(self, name: str | None) -> None:
+        """`name` is that of the handle which is to own them."""
+        self._name = name
         self._nodes: list[Node] = []
         self._outer = on_ownerless.get()
         self._is_collecting = False
@@ -34,7 +36,7 @@ class Orphans:
         """Nobody else can close them, so dropping the handle does."""
         whole = handle._node
         whole.options = replace(whole.options, is_whole=True)
-        for node in self._nodes:
+        for node in self._claim():
             if node.owner is None and not give_owner(node, whole):
                 raise whole.refusal("cannot adopt: ")
         self._nodes.clear()
@@ -42,7 +44,15 @@ class Orphans:
     def close(self, *handles: Handle[Any]) -> None:
         """Cancel and close these handles, and the orphans that have no owner yet."""
         nodes = [handle._node for handle in handles]
-        nodes += [node for node in self._nodes if node.owner is None]
+        nodes += self._claim()
         if nodes:
             close_logging_errors(nodes, cancel=True)
         self._nodes.clear()
+
+    def _claim(self) -> list[Node]:
+        """Those that still have no owner, labelled so that their errors can say who took them."""
+        nodes = [node for node in self._nodes if node.owner is None]
+        for node in nodes:
+            if not node.closed:
+                node.label = Adopted(node.name, self._name)
+        return nodes

@@ -34,7 +34,7 @@ def adopt(
     parent = None if owner is None else require_handle("owner", owner)
     if parent is not None and parent.closed:
         raise parent._refusal("cannot adopt: ")
-    orphans = Orphans()
+    orphans = Orphans(name)
     made: list[Handle[T]] = []
 
     def build() -> T:

@@ -1,5 +1,6 @@
 """What becomes of a result, and of its memory, when its entry is evicted."""
 
+import contextlib
 import os
 import platform
 import sqlite3
@@ -137,3 +138,25 @@ def test_the_memory_of_any_result_goes_back_to_the_system(is_control):
             print(loaded > 64 << 20, heap._resident() - before <= loaded / 4)
     """)
     assert lines == [f"True {not is_control}"]
+
+
+@pytest.mark.parametrize("first", ["sound", "broken"])
+def test_the_error_says_why_a_handle_that_loads_share_is_closed(first):
+    def load(key):
+        if not shared:
+            shared.append(Handle("tokenizer", None, name="tokenizer"))
+            shared.append(Handle("vocabulary", None, owner=shared[0]))
+        if key == "broken":
+            raise OSError
+        return key
+
+    shared = []
+    with Cache(load, budget=1, name="models") as cache:
+        with contextlib.suppress(OSError):
+            cache.lease(first).release()
+        cache.lease("second").release()
+    cause = f"'tokenizer' was made with no owner inside the load of \"'{first}' in models\""
+    for handle in shared:
+        with pytest.raises(ClosedError, match=f"{cause}.*make it beforehand"):
+            handle.lease()
+    assert shared[0].name == "tokenizer"
