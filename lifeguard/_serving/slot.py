@@ -36,11 +36,12 @@ class _Version:
     def __init__(self, given: Any) -> None:
         self.given, self.is_handle = given, isinstance(given, Handle)
         handle = require_handle("a slot's version", given)
+        if handle.closed:
+            raise handle._refusal()
         self.view = getattr_static(value_type(handle), "__leased__", None)
         if not (self.view is None or isfunction(self.view)):  # it does not take the value first
             self.view = _leased
         self.successor: dict[None, _Version | None] = {}  # None once the slot is closed
-        make_version(handle)
 
     @property
     def handle(self) -> Handle[Any]:
@@ -57,6 +58,7 @@ class Slot(Closeable, Source, Generic[V]):
     def __init__(self, handle: V) -> None:
         self._recent = _Version(handle)  # the current version, or one that leads to it
         self._draining = Draining()
+        make_version(self._recent.handle)
 
     def lease(
         self, *, on_cancel: Callable[[], object] | None = None, handoff: bool = False
@@ -116,6 +118,8 @@ class Slot(Closeable, Source, Generic[V]):
             if self._draining.reaches(version.handle, successor.handle):
                 name = successor.handle.name
                 raise ValueError(f"{name!r} is a version of this slot, or is owned by one")
+            # After the checks, which must change nothing, and before a request can lease it.
+            make_version(successor.handle)
             self._draining.add(version.handle)
             replace = partial(version.successor.setdefault, None, successor)
             if always(replace, partial(self._retire, version, successor)) is successor:

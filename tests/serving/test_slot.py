@@ -204,3 +204,17 @@ def test_what_is_adopted_into_a_version_is_not_destroyed_on_an_event_loop():
     threads = []
     asyncio.run(main())
     assert threading.get_ident() not in threads
+
+
+@pytest.mark.parametrize("error", [ValueError, ClosedError])
+def test_a_refused_handle_does_not_become_a_version(error):
+    with Handle(1, None) as first, Slot(first) as slot:
+        refused = Handle(2, None, owner=first if error is ValueError else None)
+        part = Handle(3, None, owner=refused)
+        if error is ClosedError:
+            slot.close()
+        with pytest.raises(error):
+            slot.swap(refused)
+        with refused.lease():
+            refused.close(cancel=False)
+            assert part.closed  # a version would keep it open for the lease
