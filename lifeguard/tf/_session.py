@@ -103,12 +103,17 @@ class Session(lifeguard.Closeable):
         input_feed: Mapping[str, Any],
         *,
         timeout: float | None = None,
+        interruptible: bool = False,
     ) -> list[Any]:
         """Return a numpy array for each output; None asks for all those of the signature.
 
         A run that close stops raises CallCancelledError, or DeadlineError after `timeout` seconds
-        or at the request's deadline.
+        or at the request's deadline. With `interruptible`, a run from the main thread moves to
+        another, so that Ctrl-C lets the caller go. The run goes on until its timeout or the close.
         """
+        if interruptible:
+            run = functools.partial(self.run, output_names, input_feed, timeout=timeout)
+            return lifeguard.call(self._handle, lambda _: run(), interruptible=True)
         if output_names is None and self._outputs is None:
             raise ValueError("a GraphDef declares no outputs, so name those to compute")
         names = self.output_names if output_names is None else _strings(output_names, "outputs")

@@ -130,3 +130,28 @@ def test_new_sessions_work_after_a_shutdown(graph_path):
     """
     lines = children.run_clean(PRELUDE + code, graph_path)
     assert lines == ["['tf.Session(GraphDef)', 'TF_Graph']", "20.0"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_lets_the_caller_of_an_interruptible_run_go(graph_path):
+    code = """
+    import signal
+    from tests.platforms import send_signal
+    from tests.waiting import LIMIT, in_thread
+
+    def press():
+        session.run(["started"], {})
+        send_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with load() as session:
+        print(*session.run(["y"], {"x": [[1, 2, 3, 4]]}, interruptible=True)[0].sum(1))
+        try:
+            pressing = in_thread(press)
+            session.run(["count"], {"steps": 2**62}, interruptible=True)
+        except KeyboardInterrupt:
+            pressing.result(LIMIT)
+            print(double(session))
+    print(session.handle.destroyed)
+    """
+    assert children.run_clean(PRELUDE + code, graph_path) == ["20.0", "20.0", "True"]
