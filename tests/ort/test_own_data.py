@@ -7,6 +7,8 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -14,6 +16,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from lifeguard.ort import InferenceSession
+from lifeguard.ort._backend.values import constant
 from lifeguard.ort._dropin import loading
 from lifeguard.ort._runtime import engine
 from tests import children
@@ -194,3 +197,60 @@ def test_run_async_has_the_inputs_as_they_were(tiny):
         x[:] = number
         tiny.run_async(None, {"x": x}, lambda y, future, _: future.set_result(y[0][0, 0]), future)
     assert [future.result(LIMIT) for future in futures] == list(range(0, 100, 2))
+
+
+class OnADevice(onnxruntime.OrtValue):
+    """A stand-in, whose memory is really the CPU's."""
+
+    def __init__(self, array, device=("cuda", 1)):
+        self.memory, self.device, self._numpy_obj = array.copy(), device, None
+        self._ortvalue = SimpleNamespace(
+            has_value=lambda: True,
+            is_tensor=lambda: True,
+            data_type=lambda: "tensor(float)",
+            element_type=lambda: TensorProto.FLOAT,
+            device_name=lambda: device[0],
+        )
+
+    def __dlpack_device__(self):
+        return 2, self.device[1]
+
+    def numpy(self):
+        if self.device[0] != "cuda":
+            raise RuntimeError("this device's memory cannot be read")
+        return self.memory.copy()
+
+
+def test_a_queued_run_has_its_own_copy_on_the_same_device(tiny, monkeypatch):
+    def from_numpy(array, *device):
+        return OnADevice(array, device)
+
+    monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", from_numpy)
+    tiny.run = lambda names, feed: feed["x"]
+    value = OnADevice(X)
+    coroutine = tiny.arun(None, {"x": value})
+    value.memory[:] = 9
+    seen = asyncio.run(coroutine)
+    assert seen.device == value.device
+    np.testing.assert_array_equal(seen.memory, X)
+
+
+def test_a_queued_run_refuses_a_device_value_that_cannot_be_copied(tiny):
+    feed = {"x": OnADevice(X, ("webgpu", 0))}
+    for queue in tiny.submit, tiny.arun, partial(tiny.run_async, callback=print, user_data=None):
+        with pytest.raises(TypeError, match=r"input 'x' is on webgpu.*call run\(\)"):
+            queue(None, feed)
+
+
+def test_an_initializer_on_a_device_is_refused():
+    with pytest.raises(TypeError, match="initializer 'w0' is on cuda"):
+        constant("w0", OnADevice(X))
+
+
+@pytest.mark.skipif(not hasattr(onnxruntime.OrtValue, "from_dlpack"), reason="no DLPack")
+def test_an_initializer_from_dlpack_is_copied():
+    weights, options = np.full(25_000, 3, "f"), onnxruntime.SessionOptions()
+    options.add_initializer("w0", onnxruntime.OrtValue.from_dlpack(weights))
+    with InferenceSession(models.layers(), options) as session:
+        weights[:] = 5
+        assert session.run(None, ZERO)[0][0] == 3

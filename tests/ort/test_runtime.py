@@ -4,7 +4,9 @@ import _ctypes
 import asyncio
 import contextlib
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -363,3 +365,23 @@ def test_runs_keep_neither_their_arrays_nor_their_options(plain):
                 session.run(None, FOREVER, timeout=0.01)
             assert session.run(None, models.steps(2)) == [2]
         assert len(session._engine._run_options) == 1
+
+
+def test_a_queued_run_waits_for_its_executor(runtime):
+    proceed = threading.Event()
+    with runtime.session(models.tiny()) as session, ThreadPoolExecutor(1) as executor:
+        executor.submit(proceed.wait, LIMIT)
+        try:
+            dropped, kept = (session.submit(None, models.FEED, executor=executor) for _ in range(2))
+            session.submit(None, models.FEED).result(LIMIT)
+            assert dropped.cancel() and not kept.done()
+            session.close(cancel=False, wait=False)
+        finally:
+            proceed.set()
+        np.testing.assert_array_equal(kept.result(LIMIT), [2 * models.X])
+
+
+def test_a_run_on_an_executor_can_be_stopped(slow):
+    with ThreadPoolExecutor(1) as executor:
+        run = slow.submit(None, FOREVER, timeout=0.02, executor=executor)
+        assert type(run.exception(LIMIT)) is lifeguard.DeadlineError

@@ -26,7 +26,7 @@ import lifeguard
 from lifeguard import Closeable, ClosedError, Handle, Lease
 
 from .call import Call, Feed, Names, Outputs
-from .values import copied
+from .values import copied, copied_feed
 
 _PATIENCE = 1.0  # seconds for which a shrink waits for a thread or a lock
 
@@ -41,7 +41,7 @@ class Engine:
     ) -> None:
         self.name = name  # for error messages
         self.call_type = call_type
-        self.executor = executor  # if set, every run goes there, whatever `executor=` says
+        self.executor = executor  # if set, only its threads may enter the library
         self.flushes_denormals = False
         self.references: set[weakref.ref[Reference]] = set()
         self.overriders: dict[int, Callable[[], Session | None]] = {}  # by id; see `Session.handle`
@@ -133,7 +133,7 @@ class Runner:
 
         The future's `cancel()` also stops a run that has begun, though it then returns False.
         """
-        queued = _Queued(self, copied(output_names), copied(input_feed), run_options, executor)
+        queued = _Queued(self, copied(output_names), copied_feed(input_feed), run_options, executor)
         return queued.submit(timeout)
 
     def arun(
@@ -149,7 +149,7 @@ class Runner:
 
         The inputs are copied at once, and not when the coroutine starts.
         """
-        queued = _Queued(self, copied(output_names), copied(input_feed), run_options, executor)
+        queued = _Queued(self, copied(output_names), copied_feed(input_feed), run_options, executor)
         return queued.await_(timeout)
 
 
@@ -192,7 +192,7 @@ class _Queued:
         self._call = engine.call_type(names, feed, options)
         self._overrider = _overrider(runner)
         if self._overrider is None:
-            self._executor = engine.executor or executor
+            self._executor = executor or engine.executor
         elif isinstance(runner, Session) and isinstance(target_of(runner), Lease):
             raise TypeError(
                 f"the run() of {type(runner).__name__} cannot call submit() or arun(), which call "
@@ -219,11 +219,24 @@ class _Queued:
         target, stopping = target_of(self._runner), self._call.stopping(timeout)
         function = self._call.perform
         if self._overrider is not None:
-            take = target.branch if isinstance(target, Lease) else target.lease
-            target = take(handoff=True)
-            stack.callback(target.release)
+            target = _hand_off(target, stack)
             function = partial(_run_override, self._overrider, target, *self._arguments)
+        elif self._runner._reference.engine.executor not in (None, self._executor):
+            target = _hand_off(target, stack)
+            function = partial(_run_on_own_thread, target, self._call)
         return start(target, function, executor=self._executor, **stopping)
+
+
+def _hand_off(target: Any, stack: contextlib.ExitStack) -> Lease[Any]:
+    take = target.branch if isinstance(target, Lease) else target.lease
+    lease: Lease[Any] = take(handoff=True)
+    stack.callback(lease.release)
+    return lease
+
+
+def _run_on_own_thread(lease: Lease[Any], call: Call, engine: Engine) -> Any:
+    """The caller's executor waits meanwhile, so it still orders and limits the runs."""
+    return lifeguard.call(lease, call.perform, cancel=call.cancel, executor=engine.executor)
 
 
 def _overrider(runner: Runner) -> "Session | None":

@@ -42,11 +42,43 @@ def copied(value: Any) -> Any:
     return value
 
 
+def copied_feed(feed: Any) -> Any:
+    """Copy the inputs of a queued run, wherever they are."""
+    own = copied(feed)
+    if isinstance(own, dict):
+        for name, value in own.items():
+            if isinstance(value, OrtValue) and _device_of(value._ortvalue) not in (None, "cpu"):
+                own[name] = _copied_on_its_device(name, value)
+    return own
+
+
+def _copied_on_its_device(name: str, value: Any) -> Any:
+    """By way of the CPU's memory, since not every onnxruntime can copy within a device."""
+    device = value.device_name()
+    problem = (
+        f"input {name!r} is on {device} and could not be copied, so a queued run would read it "
+        "later, when it may have changed. Pass an array, or call run(), if need be through "
+        "lifeguard.acall() or lifeguard.submit()"
+    )
+    try:
+        twin = OrtValue.ortvalue_from_numpy(value.numpy(), device, value.__dlpack_device__()[1])
+    except Exception as error:
+        raise TypeError(problem) from error
+    if twin.element_type() != value.element_type():  # one that numpy lacks
+        raise TypeError(problem)
+    return twin
+
+
+def _device_of(native: Any) -> str | None:
+    """None unless it is a tensor of numbers, the only kind of value that can be refilled."""
+    if not (native.has_value() and native.is_tensor()) or native.data_type() == "tensor(string)":
+        return None
+    return str(native.device_name()).lower()
+
+
 def owned(native: Any) -> Any:
     """Copy a native value, if it is a tensor of numbers in the CPU's memory."""
-    if not (native.has_value() and native.is_tensor()) or native.data_type() == "tensor(string)":
-        return native
-    if native.device_name().lower() != "cpu":
+    if _device_of(native) != "cpu":
         return native
     twin = OrtValue.ortvalue_from_shape_and_type(native.shape(), native.element_type())
     size = getattr(native, "tensor_size_in_bytes", lambda: native.numpy().nbytes)()
@@ -55,12 +87,20 @@ def owned(native: Any) -> Any:
     return twin._ortvalue
 
 
-def constant(value: Any) -> Any:
+def constant(name: str, value: Any) -> Any:
     """A value over a private array. Equal values get the same, so sessions still share weights."""
-    lender = getattr(value, "_numpy_obj", None)
-    if not isinstance(lender, np.ndarray) or lender.dtype.hasobject:
+    device = _device_of(value._ortvalue)
+    if device is None:
         return value
-    array, element = lender.copy(), value.element_type()
+    if device != "cpu":  # ONNX Runtime takes no initializer whose memory it has allocated itself
+        raise TypeError(
+            f"the initializer {name!r} is on {device}, where lifeguard cannot copy it, so the "
+            "session would change whenever it does. Put it in the model, or give "
+            "add_external_initializers() a value on the CPU"
+        )
+    lender = value._numpy_obj
+    array = (lender if isinstance(lender, np.ndarray) else value.numpy()).copy()
+    element = value.element_type()
     key = hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest(), element, array.shape
     return _constants.setdefault(key, OrtValue.ortvalue_from_numpy_with_onnx_type(array, element))
 

@@ -16,7 +16,7 @@ from lifeguard import Handle, Lease, submit
 from lifeguard._loading.errors import empty_frames
 
 from .._backend.call import Call, Feed, Names
-from .._backend.values import copied, owned
+from .._backend.values import copied, copied_feed, owned
 from .run_options import OwnOptions, copy_of
 
 _log = logging.getLogger("lifeguard")
@@ -152,7 +152,7 @@ class CallbackCall(StockCall):
         callback: Callable[[Any, Any, str], object],
         user_data: Any,
     ) -> None:
-        super().__init__(copied(output_names), copied(input_feed), run_options)
+        super().__init__(copied(output_names), copied_feed(input_feed), run_options)
         self._callback = callback
         self._user_data = user_data
         self._began = False

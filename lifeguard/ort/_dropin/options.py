@@ -199,7 +199,7 @@ def _entry(options: Any, key: str) -> str | None:
 def _with_own_initializer(call: MethodCall) -> MethodCall:
     """A session would read the caller's array at every run."""
     name, args, kwargs = call
-    return (name, tuple(map(constant, args)), kwargs) if name == "add_initializer" else call
+    return (name, (args[0], constant(*args)), kwargs) if name == "add_initializer" else call
 
 
 def _snapshot(argument: Any) -> Any:
