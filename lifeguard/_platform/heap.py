@@ -51,6 +51,7 @@ _libc = _glibc()
 # memory that was resident before one of them loaded. A lost update only delays the next clearing.
 _freed = 0
 _floor = math.inf
+_arenas: dict[int, list[int]] = {}  # the seeds of one of those loads in each arena, by its address
 
 _workers: dict[int, list[int]] = {}  # the seeds of each thread that has called `note_work`
 # What the last `give_back_after_work` left resident. It is unknown after a large change, as new
@@ -91,14 +92,16 @@ class Footprint:
             if is_worthwhile and threads.start(self.give_back):
                 return
         freed, floor = _freed + self._size, min(_floor, self._before)
+        seeds, self._seeds = self._seeds, []
+        if seeds and _arenas.setdefault(seeds[-1] // _TOP, seeds) is not seeds:
+            _free(seeds)
         if freed < _WORTHWHILE:
             _freed, _floor = freed, floor
-        else:
-            # However little seems to be left: loads take turns in several arenas, so what stayed
-            # in this one would be part of the next load's floor, and the remainders would add up.
-            _freed, _floor = 0, math.inf
-            _clear_tops([self._seeds], int(max(_resident() - floor, 0)) + 2 * freed)
-        _free(self._seeds)
+            return
+        # However little seems to be left: loads take turns in several arenas, so what stayed in
+        # these would be part of the next load's floor, and the remainders would add up.
+        _freed, _floor = 0, math.inf
+        _clear_tops(_take_all(_arenas), int(max(_resident() - floor, 0)) + 2 * freed)
 
 
 def note_work() -> None:
@@ -111,7 +114,7 @@ def give_back_after_work() -> None:
     """Call this from any thread, once that memory has been freed."""
     global _resident_at_rest
     before, resident = _resident_at_rest, _resident()
-    arenas = [_workers.pop(thread, []) for thread in _workers.copy()]
+    arenas = _take_all(_workers)
     if before is None or abs(resident - before) >= _WORTHWHILE:
         _clear_tops(arenas, _TOP)
         is_steady = before is None and abs(_resident() - resident) < _WORTHWHILE
@@ -122,6 +125,10 @@ def give_back_after_work() -> None:
 
 def _plant() -> list[int]:
     return [] if _libc is None else [_libc.realloc(None, _SEED) for _ in _SHARES]
+
+
+def _take_all(seeds: dict[int, list[int]]) -> list[list[int]]:
+    return [seeds.pop(key, []) for key in seeds.copy()]
 
 
 def _free(blocks: list[int]) -> None:

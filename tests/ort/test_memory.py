@@ -48,7 +48,8 @@ def kept(tmp_path_factory):
 
     def kept(kind, body):
         code = SETUP + textwrap.dedent(body) + "runtime.close()"
-        env = dict.fromkeys(children.POISON, "")
+        # Each arena costs up to half a megabyte for good, and glibc would make 8 for each core.
+        env = {**dict.fromkeys(children.POISON, ""), "MALLOC_ARENA_MAX": "8"}
         return [int(line) for line in children.run_clean(code, folder, kind, env=env)]
 
     return kept
@@ -131,14 +132,27 @@ def test_memory_comes_back(kept, kind):
         for session in [use("small") for _ in range(80)]:
             session.close()
         report()
+    """
+    levels = kept(kind, body)
+    assert len(levels) == 5 and max(levels) <= 10, levels
+
+
+@pytest.mark.parametrize("kind", ["InferenceSession", "Runtime"])
+def test_the_error_of_a_failed_load_keeps_neither_its_memory_nor_the_model(kept, kind):
+    # The bytes stay alive throughout. They are the caller's, and glibc may keep them once freed.
+    body = """
+        model = (folder / "invalid").read_bytes()
+        start, references = runs.resident_bytes(), sys.getrefcount(model)
         try:
-            load((folder / "invalid").read_bytes())
+            load(model)
         except Exception as error:
             pins.append(error)
         report()
+        print(len(pins))
+        print(sys.getrefcount(model) - references)
     """
-    levels = kept(kind, body)
-    assert len(levels) == 6 and max(levels) <= 10, levels
+    level, errors, references = kept(kind, body)
+    assert level <= 10 and errors == 1 and references == 0
 
 
 @pytest.mark.parametrize("kind", ["InferenceSession", "Runtime"])
