@@ -27,6 +27,7 @@ from .._platform.backstop import backstop
 from .._platform.interrupts import always
 from .._platform.stdlib import (
     get_c_handler,
+    get_frame,
     get_ident,
     get_python_handler,
     in_forked_child,
@@ -43,7 +44,6 @@ from .node import Node
 from .process import process
 
 _POLL, _MOMENT = 0.1, 1.0  # seconds
-_TRIES = 1000
 
 
 class _Default:
@@ -53,12 +53,22 @@ class _Default:
         _on_sigterm()
 
     def __int__(self) -> int:
-        """`signal.signal` tries this on a handler, and then removes the backstop."""
-        _guard_once_back(_TRIES)
+        """`signal.signal` tries this on a handler, and then removes the backstop.
+
+        What is left in its frame is freed as it returns, before the program can get stuck.
+        """
+        with suppress(ValueError):  # some other caller, with a shorter stack
+            get_frame(2).f_locals["_lifeguard"] = _GuardWhenFreed()
         raise TypeError("a handler is no number")
 
     def __repr__(self) -> str:
         return "<lifeguard's handler for SIGTERM>"
+
+
+class _GuardWhenFreed:
+    def __del__(self) -> None:
+        if not process.halted:
+            _guard_if_ours()
 
 
 class _State:
@@ -135,16 +145,6 @@ def _stand_in_for_main() -> None:
 def _guard_if_ours() -> None:
     if backstop is not None and get_python_handler(signal.SIGTERM) is _state.default:
         backstop.guard(signal.SIGTERM, main_thread_ident())
-
-
-def _guard_once_back(tries: int) -> None:
-    """Look between the main thread's next few instructions, before it can get stuck in any."""
-    if backstop is None or tries == 0:
-        return
-    if tries < _TRIES and get_python_handler(signal.SIGTERM) is _state.default:
-        _guard_if_ours()
-    else:
-        backstop.call_on_main(partial(_guard_once_back, tries - 1))
 
 
 def _on_sigterm() -> None:
