@@ -209,8 +209,12 @@ def is_missing_main(error: BaseException | None) -> bool:
 def around_imports(before: Callable[[str], object], after: Callable[[str], object]) -> None:
     """Call these with the name of each module that is loaded, adding no frame to its import."""
     bootstrap = vars(importlib.import_module("importlib._bootstrap"))
-    base: Any = bootstrap["_ModuleLockManager"]
+    for name in "_ModuleLockManager", "_HierarchicalLockManager":  # 3.15's, for a submodule
+        if name in bootstrap:
+            bootstrap[name] = _announcing(bootstrap[name], before, after)
 
+
+def _announcing(base: Any, before: Callable[[str], object], after: Callable[[str], object]) -> type:
     class Manager(base):  # type: ignore[misc]
         def __enter__(self) -> None:
             before(self._name)
@@ -226,7 +230,7 @@ def around_imports(before: Callable[[str], object], after: Callable[[str], objec
             finally:
                 after(self._name)
 
-    bootstrap["_ModuleLockManager"] = Manager
+    return Manager
 
 
 # Where the standard library makes what it then keeps for the whole process, a loop or a queue.
