@@ -29,7 +29,7 @@ from .._core.wait import Wait
 from .._errors import CallCancelledError
 from .._gate import Lease
 from .._platform.interrupts import always, or_else
-from .._platform.lanes import Lane, Lanes
+from .._platform.lanes import Lane, Lanes, take_one
 from .._platform.stdlib import get_ident, in_forked_child
 from .._platform.threads import threads
 from .._platform.timer import timer
@@ -163,16 +163,9 @@ class Job(Call):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a call cannot be sent to another process; use an executor of threads")
 
-    def _claim(self) -> bool:
-        try:
-            self._unclaimed.pop()
-        except IndexError:
-            return False
-        return True
-
     def _withdraw(self) -> None:
         """Undo a `start` that failed at any point."""
-        claimed = self._claim()
+        claimed = take_one(self._unclaimed)
         self.cancel()
         if claimed:
             self._finish()
@@ -192,7 +185,7 @@ class Job(Call):
             timer.at_once(partial(self._drop, error))
 
     def _run(self) -> None:
-        if not self._claim():
+        if not take_one(self._unclaimed):
             return
         assert self._context is not None and self._lease is not None
         try:
@@ -215,7 +208,7 @@ class Job(Call):
 
     def _drop(self, error: BaseException | None = None) -> None:
         """Finish a job that never began."""
-        if not self._claim():
+        if not take_one(self._unclaimed):
             return
         self.cancel()
         self._raised = error or self._error(self._reason() or CallCancelledError)

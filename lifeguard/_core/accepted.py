@@ -18,7 +18,7 @@ from .._platform.stdlib import in_forked_child
 from .holders import describe, is_in_the_way, stands_still
 from .node import Node, silent_end
 from .process import process
-from .wait import Wait
+from .wait import UntilEach
 
 _leases: dict[ref[Lease[Any]], None] = {}
 in_forked_child(_leases.clear)
@@ -55,33 +55,25 @@ def _is_accepted_work() -> bool:
     return any(lease._holder is not None and stands_still(lease._holder) for lease in _held())
 
 
-class Finishing(Wait):
-    """The exit's wait for accepted work. It just ends when the exit's time is up."""
+class Finishing(UntilEach):
+    """The exit's wait for accepted work, and for what that work queues in turn."""
 
     def __init__(self) -> None:
-        super().__init__(inf if process.exit_due is None else process.exit_due - monotonic())
-        self._left: list[Any] = []  # leases and nodes
+        timeout = inf if process.exit_due is None else process.exit_due - monotonic()
+        super().__init__([], _is_unfinished, timeout)
 
     def is_over(self) -> bool:
-        while self._left or self._look_again():
-            self.watch(self._left[-1])
-            if _is_unfinished(self._left[-1]):
-                return False
-            self._left.pop()
-        return True
-
-    def _look_again(self) -> bool:
-        self._left = unfinished()[::-1]
-        return bool(self._left)
+        while super().is_over():
+            self.left = unfinished()[::-1]
+            if not self.left:
+                return True
+        return False
 
     def subject(self) -> str:
         return "the exit"
 
     def explain(self) -> str:
-        return describe(dict.fromkeys(filter(None, map(_node_of, self._left[:]))))
-
-    def timeout_error(self) -> None:
-        return None
+        return describe(dict.fromkeys(filter(None, map(_node_of, self.left[:]))))
 
 
 def unfinished() -> list[Any]:

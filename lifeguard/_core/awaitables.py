@@ -28,7 +28,7 @@ from .log import log
 from .node import Node, owned, release_all
 from .policy import admitted
 from .shutdown import ShutdownReport, everything, shut_down
-from .wait import Wait
+from .wait import UntilEach, Wait
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -86,7 +86,7 @@ async def _aside(
     try:
         if cancel:
             cancel_closed([node for node in nodes if node.busy])
-        await _Idle(nodes, timeout).suspend()
+        await UntilEach(nodes, _is_in_use, timeout).suspend()
     except BaseException:
         with suppress(BusyError):
             finish(0.0)
@@ -94,24 +94,9 @@ async def _aside(
     return finish(0.0)
 
 
-class _Idle(Wait):
-    """A wait until some closed nodes and their locks are free. It just ends at its timeout."""
-
-    def __init__(self, nodes: list[Node], timeout: float) -> None:
-        super().__init__(timeout)
-        self._nodes = nodes[:]
-
-    def is_over(self) -> bool:
-        while self._nodes:
-            self.watch(self._nodes[-1])
-            _, leases, places = gate.obstacle(self._nodes[-1])
-            if leases or places:
-                return False
-            self._nodes.pop()
-        return True
-
-    def timeout_error(self) -> None:
-        return None
+def _is_in_use(node: Node) -> bool:
+    _, leases, places = gate.obstacle(node)
+    return bool(leases or places)
 
 
 class _Aside(Wait, Generic[T]):

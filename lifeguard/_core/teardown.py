@@ -32,7 +32,7 @@ from .callback import keeps_a_callback
 from .guards import unguarded
 from .node import Node, above, by_age
 from .options import OFF_LOOP
-from .wait import Wait
+from .wait import UntilEach
 
 _IN_C = (CtypesFunction, BuiltinFunctionType, MethodDescriptorType)
 _LAST_WORD = "lifeguard_last_word"  # `sys` is the last module but one that Python clears
@@ -68,25 +68,6 @@ class _LastWord:
                 return
 
 
-class _Dropping(Wait):
-    """A wait for other threads to drop some views. It just ends at its timeout."""
-
-    def __init__(self, views: list[Node], timeout: float) -> None:
-        super().__init__(timeout)
-        self._views = views
-
-    def is_over(self) -> bool:
-        while self._views:
-            self.watch(self._views[-1])
-            if not self._views[-1].closed:
-                return False
-            self._views.pop()
-        return True
-
-    def timeout_error(self) -> None:
-        return None
-
-
 def let_views_go(timeout: float) -> None:
     """Free the views that are garbage, and give a daemon thread a moment to finish with its own."""
     views = [node for node in gate.nodes() if node.is_view]
@@ -94,7 +75,7 @@ def let_views_go(timeout: float) -> None:
         return
     gc.collect()
     if _has_company():
-        _Dropping(views, timeout).block()
+        UntilEach(views, lambda view: not view.closed, timeout).block()
 
 
 def _has_company() -> bool:

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Any, ClassVar
@@ -24,6 +23,7 @@ from typing import Any, ClassVar
 from .._errors import BusyError, DeadlineError
 from .._gate import gate
 from .._platform.interrupts import always
+from .._platform.lanes import take_one
 from .._platform.timer import timer
 from .._platform.waiter import AsyncWaiter, Waiter, checkpoint
 from .context import Request, request_in_force
@@ -121,15 +121,15 @@ class Wait:
 
     def log_stall(self) -> None:
         """Say, once, what is in the way."""
-        with suppress(IndexError):
-            self._unlogged.pop()
-            if self.crowd is not None and self.crowd._explained_at >= self.began:
-                return
-            why = self.explain()
-            if why is not None:
-                if self.crowd is not None:
-                    self.crowd._explained_at = monotonic()
-                log(f"{self.subject()} has waited {monotonic() - self.began:.0f} s:{why}")
+        if not take_one(self._unlogged):
+            return
+        if self.crowd is not None and self.crowd._explained_at >= self.began:
+            return
+        why = self.explain()
+        if why is not None:
+            if self.crowd is not None:
+                self.crowd._explained_at = monotonic()
+            log(f"{self.subject()} has waited {monotonic() - self.began:.0f} s:{why}")
 
     # The drivers.
 
@@ -219,3 +219,22 @@ class Wait:
         if self._request is not None:
             self._request._unsubscribe(self.wake)
         self.end()
+
+
+class UntilEach(Wait):
+    """A wait until each of some nodes or leases is done, last first, or its time is up."""
+
+    def __init__(self, items: list[Any], is_pending: Callable[[Any], bool], timeout: float) -> None:
+        super().__init__(timeout)
+        self.left, self._is_pending = items[:], is_pending
+
+    def is_over(self) -> bool:
+        while self.left:
+            self.watch(self.left[-1])
+            if self._is_pending(self.left[-1]):
+                return False
+            self.left.pop()
+        return True
+
+    def timeout_error(self) -> None:
+        return None

@@ -18,6 +18,7 @@ from typing import Protocol
 from lifeguard import exiting
 from lifeguard._platform import heap
 from lifeguard._platform.interrupts import or_else
+from lifeguard._platform.lanes import take_one
 from lifeguard._platform.stdlib import RLock
 from lifeguard._platform.timer import Later, timer
 
@@ -45,12 +46,10 @@ def note_run(model: Model) -> None:
 
 
 def _set_alarm(earlier: set[Model], looks: int) -> None:
-    try:
-        _vacancy.pop()
-    except KeyError:  # a run has just set it
-        _recent.update(earlier)
-    else:
+    if take_one(_vacancy):
         timer.watch(Later(lambda: _look(earlier, looks)), monotonic() + _INTERVAL)
+    else:  # a run has just set it
+        _recent.update(earlier)
 
 
 def _look(earlier: set[Model], looks: int) -> None:

@@ -16,6 +16,15 @@ from .interrupts import or_else
 from .threads import Task, run_task
 
 
+def take_one(tokens: list[None] | set[None]) -> bool:
+    """Whether there was one to take. Of any threads that try at once, each token goes to one."""
+    try:
+        tokens.pop()
+    except LookupError:
+        return False
+    return True
+
+
 class Lane:
     """At most `width` tasks at a time, on threads from `launch`.
 
@@ -46,14 +55,7 @@ class Lane:
         return False
 
     def _fill_vacancy(self) -> bool:
-        return not self._take_vacancy() or self._launch(self._drain)
-
-    def _take_vacancy(self) -> bool:
-        try:
-            self._vacancies.pop()
-        except IndexError:
-            return False
-        return True
+        return not take_one(self._vacancies) or self._launch(self._drain)
 
     def _add_vacancy(self) -> None:
         self._vacancies.append(None)
@@ -68,7 +70,7 @@ class Lane:
                 self._run(task)
                 del task
             self._add_vacancy()
-            if not (self._tasks and self._take_vacancy()):
+            if not (self._tasks and take_one(self._vacancies)):
                 return self._drained()
 
     def _drained(self) -> None:

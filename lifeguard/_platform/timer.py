@@ -30,7 +30,7 @@ from time import monotonic
 from typing import Any, Protocol, TypeAlias
 
 from .interrupts import or_else
-from .lanes import Lane
+from .lanes import Lane, take_one
 from .stdlib import SimpleQueue, in_forked_child
 from .threads import Task, run_here, threads
 
@@ -96,17 +96,10 @@ class Timer:
         return min(self._fresh.copy().values(), default=inf) - monotonic()
 
     def _wake(self) -> bool:
-        if not self._take_vacancy():
+        if not take_one(self._vacancy):
             self._wakeups.put(None)
         elif not threads.start(self._serve):
             self._give_vacancy_back()
-            return False
-        return True
-
-    def _take_vacancy(self) -> bool:
-        try:
-            self._vacancy.pop()
-        except KeyError:
             return False
         return True
 
@@ -119,7 +112,7 @@ class Timer:
             self._watch_until_empty(heap)
             self._entries.clear()
             self._give_vacancy_back()
-            if not (self._fresh and self._take_vacancy()):
+            if not (self._fresh and take_one(self._vacancy)):
                 return
 
     def _watch_until_empty(self, heap: list[_Entry]) -> None:

@@ -283,12 +283,12 @@ def refused_task_may_run():
 
 @mutant
 def lane_left_without_a_last_look():
-    _rewrite(lanes.Lane._drain, "not (self._tasks and self._take_vacancy())", "True")
+    _rewrite(lanes.Lane._drain, "not (self._tasks and take_one(self._vacancies))", "True")
 
 
 @mutant
 def timer_leaves_without_a_last_look():
-    _rewrite(timer.Timer._serve, "not (self._fresh and self._take_vacancy())", "True")
+    _rewrite(timer.Timer._serve, "not (self._fresh and take_one(self._vacancy))", "True")
 
 
 @mutant
