@@ -93,7 +93,7 @@ class Node(gate.Node):
         if self.is_invalid and self.forked:
             return ForkedError(
                 f"{subject}{self.name!r} was inherited through fork; make a new one in this "
-                'process, or pass after_fork="reuse" if the resource is safe to share'
+                'process. A Handle or a proxy that is safe to share can have after_fork="reuse"'
             )
         state = "detached" if self.resource.skip == DETACHED else "closed"
         closed_at = self.trace and self.trace.closed_at

@@ -161,13 +161,15 @@ def test_an_error_that_arrives_as_aclose_is_cancelled_is_logged(caplog):
     async def main():
         task = asyncio.create_task(handle.aclose())
         await asyncio.sleep(0)
+        is_awaited.set()
         until(lambda: handle.destroyed)
         time.sleep(0.05)  # the loop is stalled while the thread reports
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    handle = Handle(1, lambda _: 1 / 0)
+    is_awaited = threading.Event()
+    handle = Handle(1, lambda _: is_awaited.wait() / 0)
     asyncio.run(main())
     until(lambda: "ZeroDivisionError" in caplog.text)
 

@@ -80,6 +80,7 @@ def test_a_task_never_gets_anothers_result(tiny):
 
     async def request(x):
         bind(binding, x)
+        await asyncio.sleep(0)  # `to_thread` need not let the other request in
         await asyncio.to_thread(tiny.run_with_iobinding, binding)
         return binding.copy_outputs_to_cpu()[0]
 
