@@ -4,12 +4,18 @@ import os
 from collections import Counter
 from typing import BinaryIO
 
+import onnxruntime
+
 from .._model import damage, protobuf
 from .._model.size import stored_size
 from . import flatbuffer, folding
 
 _SESSION = 1 << 20  # bytes that a session takes whatever its model
-_GROWTH = 1.5  # kernels repack their weights, and the heap keeps part of what loading frees
+
+# Kernels repack their weights, and the heap keeps part of what loading frees. Before onnxruntime
+# 1.23, a session also keeps the memory of the originals.
+_KEEPS_ORIGINALS = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 23)
+_GROWTH = 2.1 if _KEEPS_ORIGINALS else 1.5
 
 # What the parts of a model take beyond that. These are rounded up from measurements on the CPU.
 _NODE = 3 << 10  # bytes, for its kernel and its place in the graph and the plan
@@ -18,17 +24,18 @@ _STRING = 32  # bytes, for each in a tensor
 _KEY = 128  # bytes, for each string in an attribute, which its kernel may put in a hash table
 _NUMBER_COPIES = 3.5  # of a list of numbers; a small integer is stored in 2 bytes, and loaded as 8
 _STRING_COPIES = 1.5  # of a list of strings
+_HALF_FLOAT_COPIES = 3.5 if _KEEPS_ORIGINALS else 1  # the CPU widens such a weight to float32
 _SUBGRAPH_COPIES = 1.5  # of a weight, for each graph around its own
 
 
 def model_size(path: str | os.PathLike[str] | bytes) -> int:
     """Estimate the bytes of memory that a session will take, without loading its weights.
 
-    This is 1.5 times the model, its external data and the constants that a load computes, plus
-    1 MiB, plus an allowance for what grows more: nodes, lists such as a forest or a vocabulary, and
-    float16, shared or subgraphs' weights. It leaves out what runs need, which grows with the batch.
-    `path` may also be the model itself, as bytes. A model that is missing raises OSError, and a
-    file that is damaged ValueError.
+    This is 1.5 times (2.1 before onnxruntime 1.23) the model, its external data and the constants
+    that a load computes, plus 1 MiB, plus an allowance for what grows more: nodes, lists such as a
+    forest or a vocabulary, and float16, shared or subgraphs' weights. It leaves out what runs need,
+    which grows with the batch. `path` may also be the model itself, as bytes. A model that is
+    missing raises OSError, and a file that is damaged ValueError.
     """
     if not isinstance(path, str | os.PathLike | bytes):
         raise TypeError(f"model_size takes a path or a model's bytes, not {type(path).__name__}")
@@ -82,8 +89,8 @@ def _ort_allowance(file: BinaryIO) -> float:
 def _weight_allowance(tensor: protobuf.Tensor, graphs: int, users: Counter[bytes]) -> float:
     """`graphs` is the number that it is inside, and `users` counts the nodes that take a value."""
     copies = _SUBGRAPH_COPIES * max(graphs - 1, 0)
-    if tensor.is_half_float:  # the CPU widens it to float32
-        copies += 1
+    if tensor.is_half_float:
+        copies += _HALF_FLOAT_COPIES
     if tensor.name and users[tensor.name] > 1:  # one may repack it while another needs it as is
         copies += 1
     return _TENSOR + copies * tensor.size
