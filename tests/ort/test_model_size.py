@@ -1,4 +1,5 @@
 import platform
+import signal
 
 import numpy as np
 import onnxruntime
@@ -225,6 +226,19 @@ def test_what_each_run_computes_does_not_count():
     assert model_size(quantized) < COMPUTED
 
 
+def test_a_constant_that_would_crash_the_load_does_not_crash_the_estimate(tmp_path):
+    nodes = [
+        make_node("Div", ["least", "minus one"], ["quotient"]),
+        make_node("Cast", ["quotient"], ["c"], to=TensorProto.FLOAT),
+    ]
+    constants = {"least": np.array(-(2**63)), "minus one": np.array(-1)}
+    (path := tmp_path / "model.onnx").write_bytes(adding_c(nodes, **constants))
+    code = "import sys, lifeguard.ort; print(lifeguard.ort.{}(sys.argv[1]))"
+    assert children.run_clean(code.format("model_size"), path) == [str(model_size(path))]
+    if platform.machine() == "x86_64":  # the control: only there does that division trap
+        assert children.run(code.format("InferenceSession"), path).returncode == -signal.SIGFPE
+
+
 def test_a_node_that_cannot_be_loaded_is_left_for_the_load_to_report():
     assert model_size(adding_c([make_node("Unheard", ["shape"], ["c"])])) < COMPUTED / 2
 
@@ -246,11 +260,12 @@ def test_computed_constants_count_in_a_program_with_global_thread_pools(tmp_path
 
 
 def test_a_cache_makes_room_for_computed_constants(tmp_path):
-    with Cache(InferenceSession, budget=5 * COMPUTED, size=model_size) as cache:
+    budget = 2.5 * model_size(adding_c([], c=np.ones((SIDE, SIDE), "f")))
+    with Cache(InferenceSession, budget=int(budget), size=model_size) as cache:
         for name in "abc":
             (tmp_path / name).write_bytes(mask())
             cache.lease(tmp_path / name).release()
-        assert cache.stats().evictions >= 1
+        assert cache.stats().evictions == 1
 
 
 def in_ort_format(path):
@@ -291,10 +306,11 @@ def test_the_estimate_covers_models_that_take_much_more_than_their_files(tmp_pat
             sessions.append(InferenceSession(path, with_threads(1)))
             print(at_rest() - before)
     """
-    makers = [many_nodes, vocabulary, half_floats, tied_weights, weights_in_a_subgraph]
+    makers = [many_nodes, vocabulary, half_floats, tied_weights, weights_in_a_subgraph, mask]
     paths = [tmp_path / f"{make.__name__}.onnx" for make in makers]
     for path, make in zip(paths, makers, strict=True):
         path.write_bytes(make())
+    paths += [in_ort_format(paths[makers.index(make)]) for make in (many_nodes, tied_weights)]
     lines = children.run_clean(code, *paths, env={"MALLOC_PERTURB_": "0"})
     for path, taken in zip(paths, map(int, lines), strict=True):
         assert taken <= model_size(path) < 3 * taken, path.name

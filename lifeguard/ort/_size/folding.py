@@ -4,6 +4,11 @@ A load runs each node whose inputs are constant, and keeps the results that othe
 shapes can follow from any operator, so ONNX Runtime is asked for them. It loads a *probe*: a model
 with those results as its outputs, with only the nodes that lead to them, and with inputs in place
 of large weights. Field numbers are onnx.proto's.
+
+Shape inference runs no kernel, but it cannot follow a shape that is itself computed. For those
+results a second probe is folded, if they take only the operators that exporters compute shapes
+with. No other kernel may run, since the model may be meant for an isolated process: `Div` of the
+least int64 by -1 would kill this one.
 """
 
 from __future__ import annotations
@@ -35,6 +40,10 @@ _TENSOR_TYPE, _ELEMENT, _SHAPE, _DIM, _DIM_VALUE = 1, 1, 2, 1, 1  # on the way d
 
 _BUILT_IN = b"", b"ai.onnx", b"com.microsoft"
 _NEVER_FOLDED = b"Bernoulli", b"DequantizeLinear", b"Multinomial", b"Random"  # names' beginnings
+_SAFE_TO_RUN = re.compile(
+    rb"Add|And|Cast|Concat|Constant|ConstantOfShape|Equal|Expand|Gather|Greater|Identity|Less|Mul|"
+    rb"Neg|Not|Range|Reshape|Shape|Size|Slice|Squeeze|Sub|Tile|Transpose|Trilu|Unsqueeze|Where"
+)
 _SMALL = 1024  # bytes; a larger tensor holds no shape
 _LARGEST_FOLD = "optimization.constant_folding_max_output_size_in_bytes", str(1 << 16)
 # As loaded: the CPU widens half floats. The other types have their width in their name.
@@ -50,6 +59,7 @@ class _Value:
     is_constant: bool
     stored: int | None = None  # a weight's bytes, as loaded
     sources: tuple[_Value, ...] = ()
+    is_safe: bool = True  # to fold here
 
 
 _Scope: TypeAlias = ChainMap[bytes, _Value | None]
@@ -62,37 +72,43 @@ def added_bytes(file: BinaryIO) -> int:
     for graph in model[GRAPH]:
         reader.read_graph(graph, ChainMap())
     results = [value for value in reader.kept if value.sources]
-    if not results:
-        return 0
+    probe = partial(_sizes, reader.values, reader.copy(model[OPSET_IMPORT]))
+    sizes = probe(results, GraphOptimizationLevel.ORT_DISABLE_ALL)
+    unknown = [value for value, size in sizes.items() if size is None and value.is_safe]
+    sizes |= probe(unknown, GraphOptimizationLevel.ORT_ENABLE_BASIC)
+    replaced = _needed(reader.values, results).difference(reader.kept)
+    return max(sum(filter(None, sizes.values())) - sum(value.stored or 0 for value in replaced), 0)
+
+
+def _needed(values: list[_Value], results: list[_Value]) -> set[_Value]:
     needed = set(results)
-    for value in reversed(reader.values):
+    for value in reversed(values):
         if value in needed:
             needed.update(value.sources)
+    return needed
+
+
+def _sizes(
+    values: list[_Value], opsets: bytes, results: list[_Value], level: Any
+) -> dict[_Value, int | None]:
+    if not results:
+        return {}
+    needed = _needed(values, results)
     # The outputs of a node have one definition between them.
-    graph_fields = [*dict.fromkeys(value.definition for value in reader.values if value in needed)]
-    graph_fields += [encode(_GRAPH_OUTPUT, encode(_NAME, value.name)) for value in results]
-    probe = encode(_IR_VERSION, 8) + encode(GRAPH, b"".join(graph_fields))
-    probe += reader.copy(model[OPSET_IMPORT])
-    replaced = sum(value.stored or 0 for value in needed.difference(reader.kept))
-    # Shape inference runs no kernel, but it cannot follow a shape that is itself computed.
-    sizes = _output_sizes(probe, GraphOptimizationLevel.ORT_DISABLE_ALL)
-    if None in sizes:
-        sizes = _output_sizes(probe, GraphOptimizationLevel.ORT_ENABLE_BASIC)
-    return max(sum(filter(None, sizes)) - replaced, 0)
-
-
-def _output_sizes(probe: bytes, level: Any) -> list[int | None]:
+    graph = [*dict.fromkeys(value.definition for value in values if value in needed)]
+    graph += [encode(_GRAPH_OUTPUT, encode(_NAME, value.name)) for value in results]
+    probe = encode(_IR_VERSION, 8) + encode(GRAPH, b"".join(graph)) + opsets
     options = SessionOptions()
     options.graph_optimization_level = level
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.add_session_config_entry(*_LARGEST_FOLD)  # of a larger result, it finds only the shape
     try:
         with _open(probe, options) as session:
-            return [_tensor_bytes(output) for output in session.get_outputs()]
+            return dict(zip(results, map(_tensor_bytes, session.get_outputs()), strict=True))
     except LifeguardError:
         raise
     except Exception:  # the model is broken, or is not for this onnxruntime; its load will say so
-        return []
+        return {}
 
 
 def _open(probe: bytes, options: Any) -> InferenceSession:
@@ -172,8 +188,11 @@ class _Reader:
             links += [encode(_OUTPUT, name and names[name]) for name in outputs]
             rest = self.copy(parts[_OPERATOR] + parts[_ATTRIBUTE] + parts[_DOMAIN])
             definition = encode(_NODE, b"".join(links) + rest)
+            used = tuple(known.values())
+            is_safe = not is_folded or bool(_SAFE_TO_RUN.fullmatch(operator))
+            is_safe = is_safe and all(value.is_safe for value in used)
             for output, name in names.items():
-                value = _Value(name, definition, is_folded, sources=tuple(known.values()))
+                value = _Value(name, definition, is_folded, sources=used, is_safe=is_safe)
                 scope[output] = self._add(value)
 
     def _input(self, described: Field) -> _Value | None:
