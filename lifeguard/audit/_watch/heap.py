@@ -69,6 +69,8 @@ class Heap:
 
 def _in_use(heap_info: Callable[[], Any]) -> int:
     heap = heap_info()
+    if sys.platform == "win32":  # there `mmap_used` includes the regions that hold `heap_used`
+        return int(heap.heap_used)
     return int(heap.heap_used + heap.mmap_used)
 
 
