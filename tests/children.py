@@ -51,8 +51,12 @@ def run(code, *args, timeout=60, env=None):
         except BaseException:
             _kill_with_its_children(child)
             raise
-    stderr = stderr.replace("Failed to create DXGI factory.\n", "")  # onnxruntime, under Wine
-    return subprocess.CompletedProcess(command, child.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(command, child.returncode, stdout, less_noise(stderr))
+
+
+def less_noise(stderr):
+    """Without the line that onnxruntime prints under Wine, where it finds no display adapter."""
+    return stderr.replace("Failed to create DXGI factory.\n", "")
 
 
 def run_clean(code, *args, **options):

@@ -33,19 +33,36 @@ else:
 
 _WINDOWS = {
     "Windows has no fork": [
-        "*fork*",
-        "cli/test_run.py::test_child_processes_work*",
-        "test_twin.py::test_python_twin?proof?",
+        "*::*fork*",
+        "core/test_fork.py::test_child_destroys_only_what_it_made",
+        "core/test_fork.py::test_inherited_values_are_not_deallocated*",
+        "core/test_fork.py::test_reused_handle_forgets*",
+        "core/test_fork.py::test_the_parents_deferred_destructor*",
+        "ort/test_fork.py*",
+    ],
+    "Windows has no fork, in which `python -m tests.proof` runs each check": [
+        "proof/test_injection.py*",
+        "proof/test_memory.py*",
+        "proof/test_model.py*",
+        "proof/test_mutants.py::test_a_broken_rule_is_caught*",
+        "proof/test_schedules.py*",
+        "proof/test_soak.py*",
+    ],
+    "its servers are driven by POSIX signals": [
+        "service/test_isolated.py*",
+        "service/test_models.py*",
+        "service/test_service.py*",
     ],
     "it reads Linux's /proc": [
         "core/test_handle.py::test_import_loads_only_the_standard_library*",
         "core/test_lease.py::test_new_thread_is_not_mistaken_for_a_dead_holder",
         "calls/test_deadline.py::test_with_nothing_due_our_threads_never_wake",
+        "audit/watch/test_memory.py::test_statistics_that_are_dear*",
     ],
     "its control relies on glibc's poisoned heap, or on death by a signal": [
         "core/test_exit.py::test_control_freeing_at_exit*",
-        "binding/test_sqlite.py::test_control*",
-        "ort/*::test_control*",
+        "ort/test_borrowed.py::test_control_a_stock_session_reads_freed_memory",
+        "ort/test_exit.py::test_control_a_stock_session_crashes_at_exit",
         "ort/test_shared_binding.py::test_reading_an_output_that_was_never_computed",
         "binding/*::test_control*crash*",
     ],
@@ -54,8 +71,22 @@ _WINDOWS = {
     "Windows cannot watch fds, maps or native threads": [
         "audit/test_baseline.py::test_it_holds_in_another_checkout",
         "audit/test_sessions.py::test_a_session_that_is_kept_leaks_its_pool_too",
-        "audit/watch/test_fds.py*",
-        "audit/watch/test_maps.py*",
+        "audit/watch/test_children.py::test_multiprocessings_helpers_are_kept*",
+        "audit/watch/test_kept.py*",
+        "audit/watch/test_memory.py::test_no_trace_function_is_set",
+        "test_docs.py::test_code_runs?audits.md?",
+    ],
+    "Windows has no zombies, shell, Unix sockets or POSIX shared memory": [
+        "audit/watch/test_children.py::test_*unreaped*",
+        "audit/watch/test_children.py::test_looking_reaps_nothing",
+        "audit/watch/test_children.py::test_an_abandoned_grandchild",
+        "audit/watch/test_children.py::test_a_running_childs_own_children_are_its_to_end",
+        "audit/watch/test_children.py::test_a_child_that_is_dropped_unwaited",
+        "audit/watch/test_ipc.py*",
+        "audit/watch/test_temp.py::test_each_way_to_leave*?socket?",
+    ],
+    "the page's example loads the C library as `CDLL(None)`": [
+        "test_docs.py::test_code_runs?isolation.md?"
     ],
     "Windows has no interval timer": [
         "core/test_collector.py::test_collector_callbacks_do_not_swallow_ctrl_c*",
@@ -68,7 +99,9 @@ _WINDOWS = {
 
 _WINE = {
     "Trio needs a socket control that Wine 8 lacks": ["*trio*", "soak/*"],
-    "ProcessPoolExecutor hangs on its own pipe in Wine 8": ["*test_a_process_pool_says*"],
+    "Wine 8 makes no symbolic links": [
+        "audit/watch/test_temp.py::test_each_way_to_leave*?symlink?"
+    ],
 }
 
 _SKIPPED = {"win32": _WINDOWS}.get(sys.platform, {})

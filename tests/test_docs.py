@@ -10,7 +10,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def program(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.S | re.M))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.S | re.M))
 
 
 def case(page):
@@ -25,15 +25,18 @@ def test_code_runs(page, tmp_path):
     if "lifeguard.tf" in program(page):
         pytest.importorskip("tensorflow")
     (tmp_path / "model.onnx").write_bytes(models.tiny())
-    (tmp_path / "page.py").write_text(program(page))
-    launch = "import os, sys; os.chdir(sys.argv[1]); os.execl(*[sys.executable] * 2, 'page.py')"
+    (tmp_path / "page.py").write_text(program(page), "utf-8")
+    launch = """
+        import subprocess, sys
+        sys.exit(subprocess.call([sys.executable, "page.py"], cwd=sys.argv[1]))
+    """
     result = run(launch, tmp_path, timeout=120)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
     return {"", *(re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings)}
 
 
@@ -45,5 +48,5 @@ def is_broken(page, link):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text())
+    links = re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text("utf-8"))
     assert [link for link in links if is_broken(page, link)] == []

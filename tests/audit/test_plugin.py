@@ -81,7 +81,7 @@ def test_the_audit_alone_does_not_import_pytest():
     code = """
         import sys
         import lifeguard.audit
-        with lifeguard.audit.no_leaks(watch=["threads"]):
+        with lifeguard.audit.no_leaks(watch=["temp"]):
             pass
         print("pytest" in sys.modules)
     """

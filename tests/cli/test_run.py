@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.children import less_noise
 from tests.ort import models
 from tests.platforms import INTERRUPTED
 
@@ -131,9 +132,10 @@ def test_child_processes_work_and_add_no_report():
         print("spawned")
 
     if __name__ == "__main__":
-        if not os.fork():
-            sys.exit()
-        os.wait()
+        if hasattr(os, "fork"):
+            if not os.fork():
+                sys.exit()
+            os.wait()
         multiprocessing.get_context("spawn").Process(target=greet).start()
     """
     write("script.py", code)
@@ -174,7 +176,7 @@ def test_a_bad_command_is_one_line_and_changes_nothing(args, message):
 def test_ort_audits_stock_sessions():
     Path("model.onnx").write_bytes(models.tiny())
     write("script.py", "import onnxruntime\nsession = onnxruntime.InferenceSession('model.onnx')")
-    assert lifeguard_run("script.py").stderr == CLEAN
+    assert less_noise(lifeguard_run("script.py").stderr) == CLEAN
     assert "- open: 'model.onnx'\n  at script.py:2" in lifeguard_run("--ort", "script.py").stderr
 
 

@@ -44,12 +44,12 @@ def test_the_plugins_flags_ini_option_and_marker(pytester):
 
 
 AS_FLAGS = """
-    --lifeguard-watch=fds,threads --lifeguard-track=pools.Pool --lifeguard-track=pools.Client
+    --lifeguard-watch=temp,threads --lifeguard-track=pools.Pool --lifeguard-track=pools.Client
     --lifeguard-memory-threshold=8MiB --lifeguard-baseline=known.json --lifeguard-update-baseline
 """
 AS_INI = """
 [pytest]
-lifeguard_watch = fds,threads
+lifeguard_watch = temp,threads
 lifeguard_track =
     pools.Pool
     pools.Client

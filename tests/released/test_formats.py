@@ -20,7 +20,8 @@ PICKLE_FORMATS = {"0.1.0": 1, "0.2.0": 2}
 def unpickled(release, name, folder=""):
     """A stored session. If its model is a file, it looks for that in this folder."""
     data = (STORED / release / f"session_{name}.pickle").read_bytes()
-    return pickle.loads(data.replace(b"/FOLDER", str(folder).encode("raw-unicode-escape")))
+    path = str(folder).replace("\\", "/")  # in a pickle's text, a backslash may start an escape
+    return pickle.loads(data.replace(b"/FOLDER", path.encode("raw-unicode-escape")))
 
 
 def assert_multiplies(session, factor):

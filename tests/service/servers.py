@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import re
-import resource
 import signal
 import subprocess
 import sys
@@ -120,7 +119,7 @@ def serving(kind, folder, app=INSTRUMENTED, **environment):
     ):
         server = Server(kind, process, log_path)
         try:
-            resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
+            psutil.Process(process.pid).rlimit(psutil.RLIMIT_CORE, (0, 0))
             server.await_log("Application startup complete", server.worker_count)
             yield server
         finally:

@@ -2,17 +2,21 @@
 
 import contextlib
 import ctypes
+import sys
 
 import pytest
 
 from lifeguard.audit import LeakError, no_leaks
 from tests.audit.leaks import source
+from tests.platforms import C_LIBRARY
 
-libc = ctypes.CDLL(None)
-libc.malloc.restype = libc.mmap.restype = ctypes.c_void_p
+libc = ctypes.CDLL(C_LIBRARY)
+libc.malloc.restype = ctypes.c_void_p
 libc.free.argtypes = [ctypes.c_void_p]
-libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+if sys.platform != "win32":
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 @contextlib.contextmanager

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
-if sys.platform != "linux":
+if sys.platform == "win32":
+    collect_ignore = ["test_fds.py", "test_maps.py"]  # they need POSIX even to be imported
+elif sys.platform != "linux":
     collect_ignore_glob = ["test_*.py"]
 
 

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -9,6 +10,18 @@ from lifeguard.audit import no_leaks
 from lifeguard.audit._watch import native_threads
 from tests.audit.watch.blocks import leaks_of, told
 from tests.children import run_clean
+
+
+def test_a_child_that_runs_on_is_a_leak_and_one_that_was_waited_for_is_not(later, impatient):
+    command = [sys.executable, "-c", "import sys; sys.stdin.read()"]
+    with leaks_of("children") as leaks:
+        subprocess.run(command, input=b"", check=True)
+        running = subprocess.Popen(command, stdin=subprocess.PIPE)
+        later(running.communicate)
+    assert [line for _, line in told(leaks)] == [
+        "running = subprocess.Popen(command, stdin=subprocess.PIPE)"
+    ]
+    assert leaks[0].detail == "still running"
 
 
 @pytest.mark.parametrize("has_proc", [True, False], ids=["proc", "psutil"])

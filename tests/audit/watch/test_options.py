@@ -40,7 +40,7 @@ def test_bad_arguments(options, error, text):
 @pytest.mark.parametrize("kind", ["children", "memory"])
 def test_a_missing_psutil_is_named(monkeypatch, kind):
     monkeypatch.setitem(sys.modules, "psutil", None)
-    with no_leaks(watch=["fds", "threads", "maps"]):
+    with no_leaks(watch=["fds", "threads", "maps"] if sys.platform == "linux" else ["threads"]):
         pass
     with pytest.raises(LifeguardError, match="pip install 'psutil"), no_leaks(watch=[kind]):
         pass

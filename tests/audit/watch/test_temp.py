@@ -28,7 +28,7 @@ def test_files_and_folders_that_are_left(later):
 @pytest.fixture
 def temp(monkeypatch):
     """A temporary folder of the system's with a short path, which a socket needs."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.name == "posix" else None) as folder:
         os.mkdir(f"{folder}/temp")
         monkeypatch.setenv("TMPDIR", f"{folder}/temp")
         yield f"{folder}/temp"
@@ -55,14 +55,15 @@ def test_each_way_to_leave_a_temporary_file_is_seen(temp, maker):
     open(outside := f"{temp}.outside", "x").close()
     with leaks_of("temp") as leaks:
         MAKERS[maker](f"{temp}/left", outside)
-    assert [(leak.name, leak.where.file) for leak in leaks] == [(f"{temp}/left", __file__)]
+    left = os.path.normpath(f"{temp}/left")
+    assert [(leak.name, leak.where.file) for leak in leaks] == [(left, __file__)]
 
 
 def test_a_renamed_temporary_file_keeps_the_line_that_made_it(temp):
     with leaks_of("temp") as leaks:
         os.mkdir(f"{temp}/draft")
         os.replace(f"{temp}/draft", f"{temp}/final")
-    assert told(leaks) == [(f"{temp}/final", 'os.mkdir(f"{temp}/draft")')]
+    assert told(leaks) == [(os.path.normpath(f"{temp}/final"), 'os.mkdir(f"{temp}/draft")')]
 
 
 def test_an_older_temporary_file_that_is_moved_aside_and_back_is_no_leak(temp):

@@ -25,7 +25,8 @@ def test_a_lease_gives_what_load_returned_and_the_second_is_a_hit(store):
         assert (stats.loads, stats.evictions, stats.waiting) == (1, 0, 0)
         [entry] = stats.entries
         assert (entry.key, entry.state, entry.size, entry.leases) == ("big", "ready", 2, 1)
-        assert entry.idle == 0 < entry.age
+        until(lambda: cache.stats().entries[0].age > 0)  # Windows' clock may tick every 16 ms
+        assert cache.stats().entries[0].idle == 0
         lease.release()
 
 
