@@ -14,7 +14,7 @@ from tests.released.record import STORED, stored
 from tests.released.subclass import Model
 
 MODEL = STORED / "0.2.0" / "model.onnx"  # it multiplies by three
-PICKLE_FORMATS = {"0.1.0": 1, "0.2.0": 2}
+PICKLE_FORMATS = {"0.1.0": 1, "0.2.0": 2, "0.3.0": 2}
 
 
 def unpickled(release, name, folder=""):
@@ -91,10 +91,11 @@ def test_format_2_refuses_a_file_that_has_changed(tmp_path):
         session.run(None, FEED)
 
 
-def test_a_baseline_in_format_1_lets_its_leaks_pass(tmp_path):
+@pytest.mark.parametrize(("release", "version"), [("0.2.0", 1), ("0.3.0", 2)])
+def test_a_baseline_lets_its_leaks_pass(release, version, tmp_path):
     assert programs.run_leaky_suite(tmp_path).returncode == pytest.ExitCode.TESTS_FAILED
-    assert stored("0.2.0/baseline")["version"] == 1
-    shutil.copy(STORED / "0.2.0" / "baseline.json", tmp_path)
+    assert stored(f"{release}/baseline")["version"] == version
+    shutil.copy(STORED / release / "baseline.json", tmp_path)
     result = programs.run_leaky_suite(tmp_path, "--lifeguard-baseline=baseline.json")
     assert result.returncode == pytest.ExitCode.OK, result.stdout + result.stderr
 
@@ -118,7 +119,7 @@ def without_wording(document):
 @pytest.mark.parametrize("name", programs.COMMANDS)
 def test_json_version_1(name, tmp_path):
     now = without_wording(programs.output(name, tmp_path))
-    for release in "0.1.0", "0.2.0":
+    for release in "0.1.0", "0.2.0", "0.3.0":
         was = without_wording(stored(f"{release}/{name}"))
         assert was["version"] == 1
         assert without_additions(now, was) == was

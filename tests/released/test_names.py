@@ -15,12 +15,8 @@ from tests.released import interface
 from tests.released.record import stored
 
 NAMES = stored("names")
-# What was changed on purpose. The changelog has the upgrade step for each.
-CHANGED = {"no_leaks()": "memory_threshold=1000000 has become memory_threshold=4000000"}
-CHANGED |= {
-    f"{kind}.view": "address=None has become address=Ellipsis"
-    for kind in ("Handle", "Library", "Scope", "ThreadPool")
-}
+# What has been changed on purpose since, with how. The changelog has the upgrade step for each.
+CHANGED = {}
 
 
 def broken(module, now):
