@@ -48,7 +48,7 @@ async def aclose(find_roots: Callable[[], list[Node]], cancel: bool, timeout: fl
     def finish(timeout: float) -> None:
         if cancel and not waits:  # a hook may end the task's lease, as that of a stream does
             try:
-                cancel_closed([node for node in nodes if node.busy])
+                _cancel_calls(nodes)
             finally:
                 run_close(roots, reach, False, can_wait(), timeout)
         else:
@@ -85,13 +85,17 @@ async def _aside(
     # With no thread to be had, hooks and destructors have to run on the loop. The wait does not.
     try:
         if cancel:
-            cancel_closed([node for node in nodes if node.busy])
+            _cancel_calls(nodes)
         await UntilEach(nodes, _is_in_use, timeout).suspend()
     except BaseException:
         with suppress(BusyError):
             finish(0.0)
         raise
     return finish(0.0)
+
+
+def _cancel_calls(nodes: list[Node]) -> None:
+    cancel_closed([node for node in nodes if node.busy])
 
 
 def _is_in_use(node: Node) -> bool:

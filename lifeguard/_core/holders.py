@@ -85,26 +85,28 @@ def describe(nodes: Iterable[Node], lock: Any = None) -> str:
             text = f"task {name!r} on {text}"
         return f"{text}, now at\n  " + format_stack(frame, _FRAMES).replace("\n", "\n  ")
 
-    lines = []
     try:
-        locks = {} if lock is None else {lock: "the lock"}
-        for node in nodes:
-            leases = node.leases()
-            for holder, role, _ in leases:
-                is_destructor = role == CLEANUP and node.state == DESTROYING
-                verb = "being destroyed" if is_destructor else "leased"
-                lines.append(f"{node.name!r} is {verb} by {who(holder)}")
-            if leases or node.has_dependants:
-                continue
-            if node.lock is not None:
-                locks.setdefault(node.lock, f"the lock of {node.name!r}")
-            if node.options.dispatcher is not None:
-                for one in node.options.dispatcher.occupants():
-                    lines.append(
-                        f"the pool that is to destroy {node.name!r} has a task on {who(one)}"
-                    )
-        for each, name in locks.items():
-            lines += [f"{name} is held by {who(one)}" for one in dict.fromkeys(each._holders())]
+        return "".join(f"\n  {line}" for line in _obstacles(nodes, lock, who))
     finally:
         frames.clear()  # it includes this frame
-    return "".join(f"\n  {line}" for line in lines)
+
+
+def _obstacles(nodes: Iterable[Node], lock: Any, who: Callable[[Holder | None], str]) -> list[str]:
+    lines = []
+    locks = {} if lock is None else {lock: "the lock"}
+    for node in nodes:
+        leases = node.leases()
+        for holder, role, _ in leases:
+            is_destructor = role == CLEANUP and node.state == DESTROYING
+            verb = "being destroyed" if is_destructor else "leased"
+            lines.append(f"{node.name!r} is {verb} by {who(holder)}")
+        if leases or node.has_dependants:
+            continue
+        if node.lock is not None:
+            locks.setdefault(node.lock, f"the lock of {node.name!r}")
+        if node.options.dispatcher is not None:
+            for one in node.options.dispatcher.occupants():
+                lines.append(f"the pool that is to destroy {node.name!r} has a task on {who(one)}")
+    for each, name in locks.items():
+        lines += [f"{name} is held by {who(one)}" for one in dict.fromkeys(each._holders())]
+    return lines

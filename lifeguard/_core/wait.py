@@ -150,7 +150,10 @@ class Wait:
             try:
                 await checkpoint()
                 self._begin(waiter.wake)
-                while (seconds := self._look()) is not None:
+                while True:
+                    seconds = self._look()
+                    if seconds is None:
+                        return
                     await waiter.sleep(seconds)
             finally:
                 self._end()

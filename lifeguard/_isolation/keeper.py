@@ -105,10 +105,13 @@ class Keeper:
     def close(self) -> None:
         """A worker that is left dies when the last process has let go of it."""
         with self._mutex:
-            while self._parts:
-                self._parts.pop().close()
+            self._close_parts()
         if self._process is not None:
             self._process.close()
+
+    def _close_parts(self) -> None:
+        while self._parts:
+            self._parts.pop().close()
 
     def disown(self) -> None:
         """In a forked child, which must neither ring a bell nor keep the worker alive."""

@@ -17,6 +17,10 @@ An interrupt can also land before one of these functions has begun, and then not
 a step must follow an earlier one, give both to `always`. Where nothing comes before it, as when a
 handle is dropped, the C gate makes the first call.
 
+Python 3.13 and 3.14 leave a loop's conditional jump back out of the `try` or `with` around it, so
+an interrupt there skips the handler. Such a loop goes in a function of its own;
+tests/test_layout.py reads the bytecode to find them.
+
 A RecursionError would strike the second try too, so work that needs one makes sure of its stack
 before it begins.
 """
@@ -61,14 +65,19 @@ def work_off(items: list[T], step: Callable[[T], object]) -> None:
     held: list[BaseException] = []
     strikes: dict[int, list[object]] = {}  # by id; the item is in the list, so the id stays its own
     item = None
+
+    def work() -> None:
+        nonlocal item
+        while items:
+            at = len(items) - 1
+            item = items[at]
+            if not strikes or len(strikes.get(id(item), ())) < 2:
+                step(item)
+            del items[at]
+
     while items:
         try:
-            while items:
-                at = len(items) - 1
-                item = items[at]
-                if not strikes or len(strikes.get(id(item), ())) < 2:
-                    step(item)
-                del items[at]
+            work()
         except BaseException as error:
             held.append(error)
             strikes.setdefault(id(item), []).append(item)

@@ -51,7 +51,9 @@ def test_ctrl_c_at_any_instant_costs_neither_the_worker_nor_a_later_answer():
                 try:
                     first = choice.uniform(5e-6, 2e-4)
                     armed.append(signal.setitimer(signal.ITIMER_REAL, first, 1e-3))
-                    while armed:
+                    while True:  # on 3.13, `while armed` would jump back from outside the `try`
+                        if not armed:
+                            break
                         assert engine.echo(interrupts) == interrupts
                         assert list(engine.count(1)) == [0]
                 except KeyboardInterrupt:

@@ -144,7 +144,9 @@ def _catch_up(here: _Process) -> None:
     try:
         work = here.postponed.get(thread)
         here.postponed.pop(thread, None)
-        while work:
+        while True:
+            if not work:
+                return
             work[0]()
             work.popleft()
     except BaseException:

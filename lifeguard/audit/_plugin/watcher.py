@@ -135,7 +135,7 @@ class Watcher:
                 if is_excused:
                     watch.forgive(account)
                     continue
-                fixtures = [each for each in wide if each is not account]
+                fixtures = _all_but(account, wide)
                 used = [] if isinstance(account, FixtureAccount) else _used(item, fixtures)
                 owners = _Owners(self._config, fixtures, used, nobody)
                 found[account] = judge(watch.trial(account, owners.of))
@@ -175,6 +175,10 @@ class Watcher:
             else:
                 watch.let_pass.append(entry)
         return found
+
+
+def _all_but(account: object, wide: Sequence[FixtureAccount]) -> list[FixtureAccount]:
+    return [each for each in wide if each is not account]
 
 
 def _used(item: pytest.Item, fixtures: list[FixtureAccount]) -> list[FixtureAccount]:

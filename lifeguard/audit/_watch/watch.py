@@ -195,10 +195,10 @@ class Watch:
         for kind, thing in suspects:
             thing.origin.settled = True
             for watch in list(_watches):
+                same = [theirs for theirs in watch._kinds if theirs.name == kind.name]
                 with watch._lock:
-                    for theirs in watch._kinds:
-                        if theirs.name == kind.name:
-                            theirs.forget(thing)
+                    for theirs in same:
+                        theirs.forget(thing)
 
 
 def _order(thing: Thing) -> tuple[float, str]:

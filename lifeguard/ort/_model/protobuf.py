@@ -114,17 +114,21 @@ def fields(file: BinaryIO, start: int, end: int) -> Iterator[Field]:
 
 def outline(source: Source) -> Outline:
     """Find what a model keeps in other files. An .ort file, or junk, has nothing there."""
-    found = Outline([], [])
     with open_source(source) as file:
         try:
-            for route, part in parts(file, _may_name_a_file):
-                if route[-1] == "tensor":
-                    if extent := read_tensor(file, route, part).extent:
-                        found.extents.append(extent)
-                elif route[-1] == "attribute":
-                    found.compiled.extend(_compiled_file(file, part))
+            return _outline(file)
         except (ValueError, RecursionError):
             return Outline([], [])
+
+
+def _outline(file: BinaryIO) -> Outline:
+    found = Outline([], [])
+    for route, part in parts(file, _may_name_a_file):
+        if route[-1] == "tensor":
+            if extent := read_tensor(file, route, part).extent:
+                found.extents.append(extent)
+        elif route[-1] == "attribute":
+            found.compiled.extend(_compiled_file(file, part))
     return found
 
 

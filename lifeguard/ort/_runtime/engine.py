@@ -145,7 +145,8 @@ class NativeEngine(Engine):
         with identity.not_overwritten(paths), contextlib.ExitStack() as stack:
             if data.locations:
                 model = stack.enter_context(data.in_a_folder())
-                config = {key: text for key, text in options.config.items() if key != _DATA_FOLDER}
+                config = dict(options.config)
+                config.pop(_DATA_FOLDER, None)
                 options = dataclasses.replace(options, config=config)
             create_session(env.api, env.pointer, model, options, self.pointer, self._load_options)
 

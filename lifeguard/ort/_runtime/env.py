@@ -40,9 +40,8 @@ class Env:
         """Join the library's Env, or start it. With `threads` None, any pool will do."""
         self.api = api
         with _opening:
-            for other in _references.copy():
-                if other.api.address == api.address:
-                    threads = other._pool_for(threads)
+            for other in _references_to(api):
+                threads = other._pool_for(threads)
             self.threads = threads or 0
             _references.add(self)
         self.pointer = create_env(api, self.threads)
@@ -96,3 +95,7 @@ def _skip_inherited_exit_handlers() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def _references_to(api: Api) -> list[Env]:
+    return [each for each in _references.copy() if each.api.address == api.address]
