@@ -173,15 +173,17 @@ def _must_go_on() -> bool:
     """Whether the main thread is in the middle of something that the exit should wait for."""
     if process.halted or _time_left() <= 0:
         return False
-    held = [node for node in gate.nodes() if _is_held_here(node)]
-    for node in held:
-        gate.watch(node, _state, partial(_on_release, node))
+    held = list(filter(_is_held_here, gate.nodes()))
     called, moment = [node for node in held if node.calls()], min(_MOMENT, time_to_die() / 2)
     if len(_state.holders) > 1 and _time_left() <= time_to_die() - moment:
         # Tasks whose leases overlap may never leave a gap, unless new ones are refused.
         run_close(called, ALONE, False, False, inf)
     if _time_left() <= moment:  # or the resource would be abandoned
         cancel_each(called)
+    # Only now, as a watch is used up by any release, such as that of a hook which has just run.
+    held = list(filter(_is_held_here, held))
+    for node in held:
+        gate.watch(node, _state, partial(_on_release, node))
     return bool(held) or in_collector()
 
 

@@ -66,7 +66,8 @@ static void
 on_signal(int number)
 {
     static const char late[] = "lifeguard: out of time after a signal, so ending the process before "
-                               "every handle is destroyed\n";
+                               "every handle is destroyed. If the main thread was in a long call, "
+                               "make that call with interruptible=True\n";
     int saved_errno = errno;
     if (guards[number].owner != getpid()) {
         die(number); /* a child that has just been forked, whose Python would forget the signal */

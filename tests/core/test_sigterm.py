@@ -152,7 +152,7 @@ def test_a_call_on_the_main_thread_is_cancelled_before_the_time_is_up():
             kill()
             while not stop:
                 time.sleep(0.01)
-        time.sleep(60)
+        print("went on after its lease")
     """
     assert terminated(code) == (["a"], "")
 
