@@ -1,5 +1,7 @@
 """Deadlines and calls together with Lock, Limit, alease and adopt."""
 
+import threading
+
 import anyio
 import pytest
 
@@ -17,6 +19,7 @@ from lifeguard import (
     submit,
 )
 from lifeguard._calls.job import PER_RESOURCE
+from lifeguard._core import deadlock
 from tests.callers import Call
 from tests.calls.engine import WAYS, Engine, in_this_context, never_called, work_under_a_lease
 from tests.waiting import LIMIT, in_thread, until
@@ -46,6 +49,27 @@ def test_a_timeout_covers_the_wait_for_a_place(locked, way):
 def test_a_deadline_ends_a_plain_leases_wait(locked):
     with Call(locked), pytest.raises(DeadlineError), deadline(0.02):
         locked.lease()
+
+
+def test_a_stopped_requests_clean_up_waits_for_its_place(locked):
+    def clean_up():
+        with deadline(0) as request:
+            with pytest.raises(DeadlineError):
+                locked.lease()  # this is no clean-up
+            try:
+                request.check()
+            except DeadlineError:
+                with pytest.raises(DeadlineError):
+                    call(locked, never_called)
+                is_cleaning.set()
+                with locked.lease() as engine:
+                    return engine
+
+    is_cleaning = threading.Event()
+    with Call(locked):
+        cleaning = in_thread(clean_up)
+        until(lambda: cleaning.done() or (is_cleaning.is_set() and deadlock._sleeps))
+    assert type(cleaning.result(LIMIT)) is Engine
 
 
 def test_a_deadline_ends_the_wait_of_a_with_block():
