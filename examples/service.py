@@ -164,7 +164,7 @@ async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Any]]:
             if current.former is not None:  # it may still be being destroyed
                 await current.former.aclose(timeout=2)
         report = await lifeguard.ashutdown()
-        log.info("destroyed %s, abandoned %s", report.destroyed, report.abandoned)
+        log.info("after the cache: destroyed %s, abandoned %s", report.destroyed, report.abandoned)
 
 
 app = FastAPI(lifespan=lifespan)

@@ -360,7 +360,7 @@ def test_inputs_that_never_finish_show_progress_and_name_the_flag(drill, in_chil
     in_children(SHORT_LIMITS)
     monkeypatch.setattr(progress, "_LONGEST_SILENCE", 0)
     result = drill(write(looping(10**9)), "--dim", "n=5")
-    assert "  running on x float32[1, 5]: 0/1, " in result.err
+    assert "  running on x float32[1, 5]: " in result.err
     assert "did not finish in 2 s" in one_line(result) and "--inputs FILE.npz" in one_line(result)
 
 

@@ -36,7 +36,8 @@ class Progress:
     def tick(self, doing: str = "") -> None:
         """Show that the step is still going on. Call it about once a second."""
         now = time.monotonic()
-        state = f"{self._done}/{self._total}, {now - self._began:.0f} s"
+        count = f"{self._done}/{self._total}, " if self._total > 1 else ""
+        state = f"{count}{now - self._began:.0f} s"
         bar = "#" * (_WIDTH * self._done // self._total)
         _overwrite(f"{doing or self._label:40.40} [{bar:.<{_WIDTH}}] {state}")
         if not _is_live() and now - self._spoke >= _LONGEST_SILENCE:

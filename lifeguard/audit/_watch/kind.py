@@ -32,7 +32,9 @@ def import_psutil(kind: str) -> Any:
     except ImportError:
         psutil = None
     if psutil is None or psutil.version_info < (7, 2):
-        raise CannotWatch(f"watching {kind} needs psutil: pip install 'psutil>=7.2'")
+        raise CannotWatch(
+            f"watching {kind} needs psutil: install the [audit] extra, or pip install 'psutil>=7.2'"
+        )
     return psutil
 
 
