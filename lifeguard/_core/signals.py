@@ -61,9 +61,10 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     if not afterwards:
         afterwards.append(partial(_pass_on, number))
-        timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
     if exiting():
         return
+    # Each time, since the signal may come again just here, and its SystemExit skip the rest.
+    timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
     if in_collector() or any(f.f_code.co_name == "__del__" for f, _ in walk_stack(frame)):
         # An exception would be swallowed here.
         timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)

@@ -70,8 +70,7 @@ class Timer:
         self._fresh[alarm] = when
         if when >= self._next_look:
             return True
-        # After Ctrl-C, better a second thread for a while than none.
-        return or_else(self._wake, self._give_vacancy_back)
+        return or_else(self._wake, self._wake_anew)
 
     def forget(self, alarm: Alarm) -> None:
         """Stop watching. An alarm that is due may still go off."""
@@ -102,6 +101,14 @@ class Timer:
             self._give_vacancy_back()
             return False
         return True
+
+    def _wake_anew(self) -> None:
+        """After Ctrl-C, better a second thread for a while than none.
+
+        Another alarm may have come while the vacancy was taken, and be counting on its thread.
+        """
+        self._give_vacancy_back()
+        self._wake()
 
     def _give_vacancy_back(self) -> None:
         self._vacancy.add(None)

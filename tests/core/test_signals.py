@@ -55,8 +55,22 @@ def test_signal_in_a_dropped_handles_destructor_is_not_lost():
     assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "")
 
 
-def test_unwinding_that_waits_for_a_call_is_helped_along():
-    code = """
+AGAIN = """
+        from lifeguard._platform.timer import threads, timer
+        def with_a_signal_first(*args):
+            del {0}.{1}
+            signal.raise_signal(signal.SIGTERM)
+        {0}.{1} = with_a_signal_first
+"""
+
+
+@pytest.mark.parametrize(
+    "second_signal",
+    ["", AGAIN.format("timer", "watch"), AGAIN.format("threads", "start")],
+    ids=["one signal", "another before the alarm is set", "another before its thread starts"],
+)
+def test_unwinding_that_waits_for_a_call_is_helped_along(second_signal):
+    code = f"""{second_signal}
         lifeguard.close_on_signals()
         lifeguard.set_exit_timeout(0.2)
         call_in_thread(a := make("a"))
