@@ -1,3 +1,4 @@
+import ctypes
 import shutil
 from ctypes.util import find_library
 from pathlib import Path
@@ -29,4 +30,8 @@ def flavour(request):
 
 
 def needs_library(name):
-    return pytest.mark.skipif(find_library(name) is None, reason=f"needs lib{name}")
+    try:  # under QEMU, the one that is found is the host's
+        is_there = (path := find_library(name)) and ctypes.CDLL(path)
+    except OSError:
+        is_there = False
+    return pytest.mark.skipif(not is_there, reason=f"needs lib{name}")
