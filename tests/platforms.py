@@ -85,9 +85,6 @@ _WINDOWS = {
         "audit/watch/test_ipc.py*",
         "audit/watch/test_temp.py::test_each_way_to_leave*?socket?",
     ],
-    "the page's example loads the C library as `CDLL(None)`": [
-        "test_docs.py::test_code_runs?isolation.md?"
-    ],
     "Windows has no interval timer": [
         "core/test_collector.py::test_collector_callbacks_do_not_swallow_ctrl_c*",
         "core/test_lease.py::test_*ctrl_c_*",
