@@ -23,7 +23,7 @@ from .._platform.loops import cancel_trio_run
 from .._platform.stdlib import before_joining_threads, main_thread_ident, run_atexit_hooks
 from .._platform.timer import Later, timer
 from .arguments import wrong_type
-from .collector import in_collector
+from .collector import as_collector, in_collector
 from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
 from .log import log
 from .process import process
@@ -31,6 +31,7 @@ from .shutdown import shutdown
 from .sigterm import is_default
 
 _SOON = 0.05  # seconds
+_FINALIZERS = "__del__", as_collector.__name__  # from their first line to their last
 
 _earlier: dict[int, Any] = {}
 
@@ -65,7 +66,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     # Each time, since the signal may come again just here, and its SystemExit skip the rest.
     timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
-    if in_collector() or any(f.f_code.co_name == "__del__" for f, _ in walk_stack(frame)):
+    if in_collector() or any(f.f_code.co_name in _FINALIZERS for f, _ in walk_stack(frame)):
         # An exception would be swallowed here.
         timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
         return

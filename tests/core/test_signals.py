@@ -43,11 +43,15 @@ def test_earlier_handler_is_called_last(action, status):
     assert outcome(install) == (status, [*ORDERLY, "15"])
 
 
-def test_signal_in_a_dropped_handles_destructor_is_not_lost():
-    code = """
+@pytest.mark.parametrize("is_after", [False, True], ids=["in it", "just after it"])
+def test_signal_in_a_dropped_handles_destructor_is_not_lost(is_after):
+    code = f"""
+        from lifeguard._core import collector
         lifeguard.close_on_signals()
         a = make("a")
-        lifeguard.Handle(signal.SIGTERM, signal.raise_signal, warn=False)
+        if {is_after}:
+            collector.set_errno = lambda _: signal.raise_signal(signal.SIGTERM)
+        lifeguard.Handle(signal.SIGTERM, id if {is_after} else signal.raise_signal, warn=False)
         while True:
             time.sleep(0.01)
     """
