@@ -18,8 +18,8 @@ a step must follow an earlier one, give both to `always`. Where nothing comes be
 handle is dropped, the C gate makes the first call.
 
 Python 3.13 and 3.14 leave a loop's conditional jump back out of the `try` or `with` around it, so
-an interrupt there skips the handler. Such a loop goes in a function of its own;
-tests/test_layout.py reads the bytecode to find them.
+an interrupt there skips the handler. Such a loop becomes `while True`, or goes in a function of its
+own. tests/test_layout.py reads the bytecode to find them.
 
 A RecursionError would strike the second try too, so work that needs one makes sure of its stack
 before it begins.
@@ -65,19 +65,17 @@ def work_off(items: list[T], step: Callable[[T], object]) -> None:
     held: list[BaseException] = []
     strikes: dict[int, list[object]] = {}  # by id; the item is in the list, so the id stays its own
     item = None
-
-    def work() -> None:
-        nonlocal item
-        while items:
-            at = len(items) - 1
-            item = items[at]
-            if not strikes or len(strikes.get(id(item), ())) < 2:
-                step(item)
-            del items[at]
-
     while items:
         try:
-            work()
+            while True:  # with no call, which might find no stack, and no conditional jump back
+                if not items:
+                    break
+                at = len(items) - 1
+                item = items[at]
+                if not strikes or len(strikes.get(id(item), ())) < 2:
+                    step(item)
+                del items[at]
+            break
         except BaseException as error:
             held.append(error)
             strikes.setdefault(id(item), []).append(item)
