@@ -56,7 +56,16 @@ def _is_accepted_work() -> bool:
 
 
 class Finishing(UntilEach):
-    """The exit's wait for accepted work, and for what that work queues in turn."""
+    """The exit's wait for accepted work, and for what that work queues in turn.
+
+    Work takes its next lease before it releases the last, and yet one look can miss both:
+
+        the exit   copies the list of leases
+        a task     adds a lease for its future's callbacks, then releases its own
+        the exit   finds that each lease in its copy is released
+
+    So a look that finds nothing counts only if no lease was added meanwhile.
+    """
 
     def __init__(self) -> None:
         timeout = inf if process.exit_due is None else process.exit_due - monotonic()
@@ -64,8 +73,9 @@ class Finishing(UntilEach):
 
     def is_over(self) -> bool:
         while super().is_over():
+            before = _leases.copy()
             self.left = unfinished()[::-1]
-            if not self.left:
+            if not self.left and _leases.copy().keys() <= before.keys():
                 return True
         return False
 

@@ -278,6 +278,23 @@ def test_a_futures_callbacks_run_with_every_handle_open(queue):
     assert run_clean(script(code)) == ["saved", "a"]
 
 
+def test_callbacks_that_begin_while_the_exit_is_looking_are_waited_for():
+    code = """
+        from lifeguard._core import accepted
+        a, pool, held = make("a"), lifeguard.ThreadPool(1), accepted._held
+        is_looking, has_begun = threading.Event(), threading.Event()
+        def held_until_the_task_ends():
+            leases = held()
+            is_looking.set(), has_begun.wait()
+            return leases
+        def save(_):
+            has_begun.set(), time.sleep(0.1), lifeguard.call(a, id), print("saved")
+        pool.submit(is_looking.wait).add_done_callback(save)
+        accepted._held = held_until_the_task_ends
+    """
+    assert run_clean(script(code)) == ["saved", "a"]
+
+
 def test_work_that_has_begun_is_named_if_the_timeout_cuts_it_off():
     code = """
         lifeguard.set_exit_timeout(0.5)
