@@ -19,6 +19,7 @@ a thread that only uses what was loaded.
 import ctypes
 import math
 import mmap
+import os
 import sys
 from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
@@ -46,6 +47,9 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 _libc = _glibc()
+
+# glibc then writes to all that is freed, so clearing a top would take seconds and bring it back.
+_IS_POISONED = os.environ.get("MALLOC_PERTURB_", "") not in ("", "0")
 
 # Since the tops were last cleared: the bytes of the loads that have been freed, and the least
 # memory that was resident before one of them loaded. A lost update only delays the next clearing.
@@ -124,7 +128,9 @@ def give_back_after_work() -> None:
 
 
 def _plant() -> list[int]:
-    return [] if _libc is None else [_libc.realloc(None, _SEED) for _ in _SHARES]
+    if _libc is None or _IS_POISONED:
+        return []
+    return [_libc.realloc(None, _SEED) for _ in _SHARES]
 
 
 def _take_all(seeds: dict[int, list[int]]) -> list[list[int]]:
