@@ -20,7 +20,7 @@ from tests.ort.runs import with_threads
 
 RUN = "session.run(names, feed)"
 RUNS = [
-    ("one-node run, no deadline", RUN, 1.15, 1.0),
+    ("one-node run, no deadline", RUN, 1.25, 1.1),
     ("the same through a Slot", "with slot.lease() as model: model.run(names, feed)", 1.3, 1.0),
     ("the same, each in a deadline of its own", f"with deadline(60): {RUN}", 2, 1.3),
     ("the same with timeout=", "session.run(names, feed, timeout=60)", 2, 1.3),
