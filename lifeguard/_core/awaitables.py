@@ -172,7 +172,7 @@ async def take_lease(handle: Any, on_cancel: Wake | None, due: float = inf) -> A
         if leases[0] is None:
             raise node.refusal()
         if leases[0]._in_line:
-            await InLine(leases[0], on_cancel is None, due - monotonic()).suspend()
+            await InLine(leases[0], due - monotonic()).suspend()
         return admitted(leases[0], on_cancel)
     except BaseException:
         release_all(leases)

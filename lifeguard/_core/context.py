@@ -32,10 +32,6 @@ class Request(Protocol):
     def _in_force(self) -> "Request | None":
         """The request that the running code works for, given that its context has this one."""
 
-    @property
-    def cancelled(self) -> bool:
-        """Whether it has been stopped."""
-
     def check(self) -> None:
         """Raise the error for a call that comes after the request was stopped."""
 

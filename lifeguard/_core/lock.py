@@ -15,7 +15,6 @@ from .._gate.holder import Holder
 from .._gate.terms import DESTROYING, HOOK
 from .._platform.loops import on_event_loop
 from .arguments import wrong_type
-from .context import Request
 from .deadlock import Blockers
 from .holders import bound, describe, has_a_place, stands_still
 from .node import above, acting
@@ -55,12 +54,12 @@ class Limit(AnyLock):
         super().__init__(min(n, sys.maxsize), False)
 
 
-def wait_in_line(lease: Any, is_plain: bool = False) -> None:
+def wait_in_line(lease: Any) -> None:
     """Return once a lease has its place, or has been turned away."""
     if _does_without(lease._lock):
         gate.bypass_lock(lease)
     else:
-        InLine(lease, is_plain).block()
+        InLine(lease).block()
 
 
 def _does_without(lock: Any) -> bool:
@@ -75,20 +74,14 @@ def _does_without(lock: Any) -> bool:
 
 
 class InLine(Wait):
-    """A lease's wait for its place. A plain lease is one with no `on_cancel`."""
+    """A lease's wait for its place."""
 
     obeys_deadline = True
 
-    def __init__(self, lease: Any, is_plain: bool, timeout: float = inf) -> None:
+    def __init__(self, lease: Any, timeout: float = inf) -> None:
         super().__init__(timeout)
-        self._lease, self._is_plain = lease, is_plain
+        self._lease = lease
         self.crowd = self._lock = lease._lock
-
-    def request(self) -> Request | None:
-        """A stopped request's clean-up has to run, whether or not the lock happens to be taken."""
-        request = super().request()
-        is_stopped = request is not None and request.cancelled
-        return None if is_stopped and self._is_plain and sys.exception() is not None else request
 
     def is_over(self) -> bool:
         self.watch(self._lease)

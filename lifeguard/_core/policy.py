@@ -67,7 +67,7 @@ def _admit(node: Node, role: int, lock: object, handle: object) -> Any:
 def admitted(lease: Any, on_cancel: Wake | None) -> Any:
     node = lease._node
     if lease._in_line:
-        wait_in_line(lease, is_plain=on_cancel is None)
+        wait_in_line(lease)
     if not lease._held:  # a close turned it away
         return _lease_for_cleanup(node, node.lock)
     if node.tracked and lease._holder is not None:

@@ -70,10 +70,6 @@ class Wait:
     def begin(self) -> None:
         """Called before the first look, when `wake` is ready."""
 
-    def request(self) -> Request | None:
-        """The request whose stop ends this wait, if it `obeys_deadline`."""
-        return request_in_force()
-
     def is_over(self) -> bool:
         """Take a look. It may do work, and may raise."""
         raise NotImplementedError
@@ -168,7 +164,7 @@ class Wait:
     def _begin(self, wake: Callable[[], object]) -> None:
         self.wake = wake
         if self.obeys_deadline:
-            self._request = self.request()
+            self._request = request_in_force()
             if self._request is not None:
                 self._request._subscribe(wake)
         self.begin()

@@ -1,7 +1,5 @@
 """Deadlines and calls together with Lock, Limit, alease and adopt."""
 
-import threading
-
 import anyio
 import pytest
 
@@ -51,25 +49,16 @@ def test_a_deadline_ends_a_plain_leases_wait(locked):
         locked.lease()
 
 
-def test_a_stopped_requests_clean_up_waits_for_its_place(locked):
-    def clean_up():
-        with deadline(0) as request:
-            with pytest.raises(DeadlineError):
-                locked.lease()  # this is no clean-up
-            try:
-                request.check()
-            except DeadlineError:
-                with pytest.raises(DeadlineError):
-                    call(locked, never_called)
-                is_cleaning.set()
-                with locked.lease() as engine:
-                    return engine
-
-    is_cleaning = threading.Event()
-    with Call(locked):
-        cleaning = in_thread(clean_up)
-        until(lambda: cleaning.done() or (is_cleaning.is_set() and deadlock._sleeps))
-    assert type(cleaning.result(LIMIT)) is Engine
+def test_a_stopped_request_cleans_up_inside_its_lease_or_after_its_block():
+    with Handle(1, None, lock=Lock()) as handle:
+        with deadline(None) as request, handle.lease():
+            request.cancel()
+            with handle.lease() as inside:
+                assert inside == 1
+        with Call(handle):
+            later = in_thread(in_this_context(lambda: handle.lease().release()))
+            until(lambda: later.done() or deadlock._sleeps)
+        assert later.result(LIMIT) is None
 
 
 def test_a_deadline_ends_the_wait_of_a_with_block():
