@@ -171,6 +171,12 @@ class Soak:
             assert [type(each) for each in error.errors] == [lifeguard.CrashedError]
             self.seen.append("crash: close")
 
+    def check_ledger(self):
+        runs = Counter(map(int, Path(self.ledger).read_bytes().split()))
+        twice = [serial for serial, count in runs.items() if count > 1]
+        assert not twice, f"call {twice[0]} ran twice"
+        assert runs.keys() >= set(self.answered)
+
     def run(self, kills):
         # Later closes mostly find their workers dead or starting.
         self.close(lifeguard.isolate(partial(Victim, self.ledger)))
@@ -179,6 +185,7 @@ class Soak:
         while len(self.kills) < kills:
             faulthandler.dump_traceback_later(4 * LIMIT, exit=True)  # a hang
             self.use_one_stand_in()
+            self.check_ledger()
         faulthandler.cancel_dump_traceback_later()
         is_over.set()
         killer.result(LIMIT)
@@ -204,9 +211,7 @@ def main(kills, seed=0):
         with suppress(AssertionError):
             until(lambda: holdings() == before)
         assert holdings() == before, f"processes, fds, threads, maps: {holdings()}, not {before}"
-        runs = Counter(map(int, ledger.read().split()))
-    assert max(runs.values()) == 1, f"call {runs.most_common(1)[0][0]} ran twice"
-    assert runs.keys() >= set(soak.answered)
+        soak.check_ledger()
     assert set(unraisable) <= {KeyboardInterrupt}, unraisable
     print(
         json.dumps({"kills": len(soak.kills), "answers": len(soak.answered), **Counter(soak.seen)})

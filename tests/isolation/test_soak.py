@@ -7,14 +7,14 @@ from tests.children import run, run_clean
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no interval timer")
 
-SOAK = "from tests.isolation import soak; soak.main({})"
+SOAK = "from tests.isolation import soak; soak.main(2000)"
 UNPOISONED = {"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": ""}  # which would slow 2,000 starts
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_two_thousand_kills_lose_no_answer_repeat_no_call_and_leave_nothing():
-    [line] = run_clean(SOAK.format(2000), timeout=900, env=UNPOISONED)
+    [line] = run_clean(SOAK, timeout=900, env=UNPOISONED)
     seen = json.loads(line)
     assert seen["kills"] >= 2000 and seen["answers"] >= 1000
     assert seen.keys() >= {
@@ -25,11 +25,12 @@ def test_two_thousand_kills_lose_no_answer_repeat_no_call_and_leave_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_control_the_soak_notices_a_call_that_is_sent_again():
     fault = (
         "from lifeguard._isolation.link import OwnersEnd as end; end.was_received = lambda _: 0\n"
     )
-    result = run(fault + SOAK.format(30), timeout=200, env=UNPOISONED)
+    result = run(fault + SOAK, timeout=900, env=UNPOISONED)
     assert "ran twice" in result.stderr
 
 
