@@ -56,7 +56,7 @@ def test_a_stopped_request_cleans_up_inside_its_lease_or_after_its_block():
             with handle.lease() as inside:
                 assert inside == 1
         with Call(handle):
-            later = in_thread(in_this_context(lambda: handle.lease().release()))
+            later = in_this_context(lambda: handle.lease().release())
             until(lambda: later.done() or deadlock._sleeps)
         assert later.result(LIMIT) is None
 
