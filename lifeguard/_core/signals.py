@@ -13,27 +13,27 @@ import signal
 import sys
 import time
 from functools import partial
-from traceback import walk_stack
-from types import FrameType
 from typing import Any
 
 from .._gate import gate
 from .._platform.backstop import backstop
 from .._platform.loops import cancel_trio_run
-from .._platform.stdlib import before_joining_threads, main_thread_ident, run_atexit_hooks
+from .._platform.stdlib import before_joining_threads, run_atexit_hooks
 from .._platform.timer import Later, timer
 from .arguments import wrong_type
-from .collector import as_collector, in_collector
+from .collector import in_collector
 from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
+from .handlers import Handler, forget_repeat, repeat_after_finalizer
 from .log import log
+from .node import acting
 from .process import process
 from .shutdown import shutdown
 from .sigterm import is_default
 
 _SOON = 0.05  # seconds
-_FINALIZERS = "__del__", as_collector.__name__  # from their first line to their last
 
 _earlier: dict[int, Any] = {}
+_put_off: dict[int, float] = {}  # the signals that wait for a better moment, and since when
 
 
 def close_on_signals(*signals: int) -> None:
@@ -47,14 +47,13 @@ def close_on_signals(*signals: int) -> None:
         if number not in signal.valid_signals() or number in fatal:
             raise ValueError(f"signal {number!r} cannot be handled")
     for number in signals or [signal.SIGTERM]:
-        earlier = signal.signal(number, _handle)
-        if earlier is not _handle:
+        earlier = signal.signal(number, _handler)
+        if earlier is not _handler:
             _earlier[number] = signal.SIG_DFL if is_default(earlier) else earlier
-        if backstop is not None:
-            backstop.guard(number, main_thread_ident())
+        _handler.guard(number)
 
 
-def _handle(number: int, frame: FrameType | None) -> None:
+def _handle(number: int) -> None:
     if backstop is not None and exiting():
         backstop.call_off()
     if process.halted and not afterwards:
@@ -66,10 +65,12 @@ def _handle(number: int, frame: FrameType | None) -> None:
         return
     # Each time, since the signal may come again just here, and its SystemExit skip the rest.
     timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
-    if in_collector() or any(f.f_code.co_name in _FINALIZERS for f, _ in walk_stack(frame)):
-        # An exception would be swallowed here.
-        timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
+    if _must_wait(number):
+        if backstop is None or backstop.waited() is None:  # or it repeats the signal itself
+            timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
         return
+    _put_off.pop(number, None)
+    forget_repeat(number)
     if backstop is not None:
         backstop.hush()
     try:
@@ -81,6 +82,20 @@ def _handle(number: int, frame: FrameType | None) -> None:
         sys.excepthook = partial(_unless_cancelled, sys.excepthook)
     else:
         raise SystemExit(128 + number)
+
+
+_handler = Handler(_handle)
+
+
+def _must_wait(number: int) -> bool:
+    """A finalizer would swallow SystemExit, and a destructor would be cut short by it."""
+    since = _put_off.setdefault(number, time.monotonic())
+    if repeat_after_finalizer(number) or in_collector():
+        return True
+    running = acting()
+    for node, _ in running:
+        gate.watch(node, _handler, partial(_send_again, number))
+    return bool(running) and time.monotonic() < since + time_to_die()
 
 
 def _unless_cancelled(hook: Any, kind: type[BaseException], *details: object) -> None:
@@ -101,7 +116,7 @@ def _shut_down() -> None:
 
 
 def _send_again(number: int) -> None:
-    if exiting():
+    if exiting() or number not in _put_off:
         return
     if sys.platform == "win32":  # where `os.kill` ends the process outright
         signal.raise_signal(number)

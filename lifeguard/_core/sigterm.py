@@ -5,7 +5,7 @@ on the main thread and then dies by the signal. It raises nothing, as a pool's w
 that and go on. So the code that it interrupted never continues, and any lease which that code holds
 would never end. The handler therefore lets the main thread go on until it holds none, or the exit's
 time is up. It looks again each time the backstop repeats the signal, and as the main thread
-releases a lease.
+releases a lease or returns from a finalizer.
 
 Whatever happens here, the backstop ends the process in the end. Without one, nothing is installed:
 a main thread in native code would then outlive the signal.
@@ -17,7 +17,6 @@ from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
-from types import FrameType
 from weakref import ref
 
 from .._gate import gate
@@ -27,7 +26,6 @@ from .._platform.backstop import backstop
 from .._platform.interrupts import always
 from .._platform.stdlib import (
     get_c_handler,
-    get_frame,
     get_ident,
     get_python_handler,
     in_forked_child,
@@ -40,40 +38,16 @@ from .cancel import cancel_each
 from .close import run_close
 from .collector import in_collector
 from .exit import afterwards, exiting, run_exit, skip_teardown, time_to_die
+from .handlers import Handler, repeat_after_finalizer
 from .node import Node
 from .process import process
 
 _POLL, _MOMENT = 0.1, 1.0  # seconds
 
 
-class _Default:
-    """The handler. A program may replace it, and put it back later."""
-
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        _on_sigterm()
-
-    def __int__(self) -> int:
-        """`signal.signal` tries this on a handler, and then removes the backstop.
-
-        What is left in its frame is freed as it returns, before the program can get stuck.
-        """
-        with suppress(ValueError):  # some other caller, with a shorter stack
-            get_frame(2).f_locals["_lifeguard"] = _GuardWhenFreed()
-        raise TypeError("a handler is no number")
-
-    def __repr__(self) -> str:
-        return "<lifeguard's handler for SIGTERM>"
-
-
-class _GuardWhenFreed:
-    def __del__(self) -> None:
-        if not process.halted:
-            _guard_if_ours()
-
-
 class _State:
     def __init__(self) -> None:
-        self.default = _Default()
+        self.default = Handler(lambda _: _on_sigterm())
         self.start()
 
     def start(self) -> None:
@@ -128,7 +102,7 @@ def _install_on_main() -> None:
             set_python_handler(signal.SIGTERM, _state.default)
         except ValueError:  # a subinterpreter gets no signals
             set_c_handler(signal.SIGTERM, None)
-        _guard_if_ours()
+        _state.default.guard(signal.SIGTERM)
 
 
 def _stand_in_for_main() -> None:
@@ -142,16 +116,11 @@ def _stand_in_for_main() -> None:
         _shut_down_and_die()
 
 
-def _guard_if_ours() -> None:
-    if backstop is not None and get_python_handler(signal.SIGTERM) is _state.default:
-        backstop.guard(signal.SIGTERM, main_thread_ident())
-
-
 def _on_sigterm() -> None:
     assert backstop is not None
     if backstop.waited() is None:  # it has been put back, or another handler has called this one
         set_python_handler(signal.SIGTERM, _state.default)
-        _guard_if_ours()
+        _state.default.guard(signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
         return
     if _die not in afterwards:
@@ -184,6 +153,8 @@ def _must_go_on() -> bool:
     held = list(filter(_is_held_here, held))
     for node in held:
         gate.watch(node, _state, partial(_on_release, node))
+    if in_collector():
+        repeat_after_finalizer(signal.SIGTERM)
     return bool(held) or in_collector()
 
 

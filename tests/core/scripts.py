@@ -24,3 +24,20 @@ def call_in_thread(handle, cancellable=True, daemon=True):
 
 def script(code):
     return _OPENING + textwrap.dedent(code)
+
+
+# SIGTERM comes during the first of many destructors.
+DESTROYS_IN_A_LOOP = """
+    import gc
+    def save(_):
+        signal.raise_signal(signal.SIGTERM), time.sleep(0.1), print("saved")
+    a = make("a")
+    while True:
+        each = lifeguard.Handle(1, save, owner=a, warn=False)
+        {end}
+"""
+ENDS = {
+    "closed": "each.close()",
+    "dropped": "del each",
+    "collected": "each = [each]; each.append(each); del each; gc.collect()",
+}

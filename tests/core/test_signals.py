@@ -4,7 +4,7 @@ import pytest
 
 import lifeguard
 from tests.children import run
-from tests.core.scripts import script
+from tests.core.scripts import DESTROYS_IN_A_LOOP, ENDS, script
 from tests.platforms import killed_by
 
 BODY = """
@@ -57,6 +57,31 @@ def test_signal_in_a_dropped_handles_destructor_is_not_lost(is_after):
     """
     result = run(script(code))
     assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "")
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_running_destructor_is_finished_and_the_unwinding_begins_before_the_next(end):
+    code = "\n    lifeguard.close_on_signals()" + DESTROYS_IN_A_LOOP.format(end=ENDS[end])
+    result = run(script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "saved\na\n", "")
+
+
+def test_a_destructor_that_outlasts_the_exit_timeout_is_cut_short():
+    code = """
+        lifeguard.close_on_signals()
+        lifeguard.set_exit_timeout(0.1)
+        def hang(_):
+            signal.raise_signal(signal.SIGTERM)
+            while True:
+                time.sleep(0.01)
+        a = make("a")
+        try:
+            lifeguard.Handle(1, hang, owner=a).close()
+        finally:
+            print("unwound", file=sys.stderr)
+    """
+    result = run(script(code))
+    assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "unwound\n")
 
 
 AGAIN = """

@@ -11,7 +11,7 @@ import pytest
 
 import lifeguard
 from tests.children import ROOT, run, run_clean
-from tests.core.scripts import script
+from tests.core.scripts import DESTROYS_IN_A_LOOP, ENDS, script
 from tests.waiting import LIMIT, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the backstop")
@@ -86,6 +86,11 @@ def test_a_destructor_that_the_signal_interrupts_is_finished():
         time.sleep(60)
     """
     assert terminated(code) == (["saved", "a"], "")
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_loop_that_is_nearly_always_in_a_destructor_is_stopped_after_that_one(end):
+    assert terminated(DESTROYS_IN_A_LOOP.format(end=ENDS[end])) == (["saved", "a"], "")
 
 
 def test_a_signal_during_the_exit_lets_it_finish():
@@ -217,6 +222,10 @@ HANGS = {
     "with our handler put back": (
         "PyDLL",
         "a = make('a'); signal.signal(15, signal.signal(15, print)); hang()",
+    ),
+    "with close_on_signals' handler put back": (
+        "PyDLL",
+        "lifeguard.close_on_signals(); signal.signal(15, signal.signal(15, print)); hang()",
     ),
 }
 
