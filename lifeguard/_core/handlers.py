@@ -18,7 +18,8 @@ from .._platform.stdlib import get_frame, get_python_handler, main_thread_ident
 from .collector import as_collector
 from .process import process
 
-_FINALIZERS = "__del__", as_collector.__name__  # from their first line to their last
+# From their first line to their last. `_dropped` is how the twin learns of a dropped handle.
+_FINALIZERS = "__del__", "_dropped", as_collector.__name__
 _LOCAL = "_lifeguard"
 
 

@@ -133,7 +133,8 @@ def _on_sigterm() -> None:
 
 def _look() -> None:
     _state.is_looking = True
-    with suppress(Reentered):  # it has interrupted the twin, and the backstop will call again
+    with suppress(Reentered):  # the backstop will call again
+        gate.mark([], ALONE)  # raises if this has interrupted the twin, as the exit itself would
         if not _must_go_on():
             _shut_down_and_die()
 

@@ -93,6 +93,15 @@ def test_a_loop_that_is_nearly_always_in_a_destructor_is_stopped_after_that_one(
     assert terminated(DESTROYS_IN_A_LOOP.format(end=ENDS[end])) == (["saved", "a"], "")
 
 
+def test_a_signal_that_interrupts_the_twin_waits_for_its_transition():
+    code = """
+        from lifeguard._gate.twin.transition import adds
+        a = make("a")
+        adds(signal.raise_signal)(signal.SIGTERM), time.sleep(60)
+    """
+    assert terminated(code, "import os; os.environ['LIFEGUARD_PURE'] = '1'") == (["a"], "")
+
+
 def test_a_signal_during_the_exit_lets_it_finish():
     code = "a, b = make('a'), lifeguard.Handle(1, lambda _: (kill(), time.sleep(0.1), print('b')))"
     assert terminated(code) == (["b", "a"], "")
