@@ -5,7 +5,6 @@
 
 import functools
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -84,11 +83,11 @@ def _replace_connect(sqlite3: ModuleType) -> None:
             _open.pop(self, None)
             self._database = None  # type: ignore[assignment]
 
-        def __del__(self, listen: Any = dropped.listeners, version: Any = sys.version_info) -> None:
+        def __del__(self, listen: Any = dropped.listeners) -> None:
             if (database := getattr(self, "_database", None)) is not None:
                 for listener in listen("fds"):
                     listener.hear(database.name, database.birth)
-            if version >= (3, 13):
+            if hasattr(super(), "__del__"):  # from Python 3.12, where it closes the database
                 super().__del__()
 
     def around(connect: Callable[..., Any]) -> Callable[..., Any]:
