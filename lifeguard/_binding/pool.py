@@ -107,6 +107,9 @@ class _Task(SafeFuture[R]):
         without_rights(self.cancel)  # it runs the user's callbacks
 
     def _run(self, workers: _Workers) -> None:
+        lease = self._lease
+        if lease is not None and lease.cancelled:  # the close has yet to come to this task's hook
+            self.cancel()
         if not self.set_running_or_notify_cancel():
             return
         call, self._call = self._call, None

@@ -42,6 +42,21 @@ def test_close_cancels_queued_tasks_and_shutdown_does_not(cancel):
     until(lambda: pool.destroyed)
 
 
+def test_no_queued_task_starts_while_a_close_is_cancelling_the_others():
+    def free_the_worker(_):
+        if not finish.is_set():
+            finish.set()
+            until(lambda: all(future.done() for future in futures))
+
+    pool = ThreadPool(1)
+    finish = occupy(pool)
+    futures = [pool.submit(int) for _ in range(3)]
+    for future in futures:
+        future.add_done_callback(free_the_worker)
+    pool.close()
+    assert [future.cancelled() for future in futures] == [True] * 3
+
+
 def test_cancelled_future_gives_up_its_lease():
     with ThreadPool(1) as pool:
         finish = occupy(pool)
