@@ -104,8 +104,9 @@ def _obstacles(nodes: Iterable[Node], lock: Any, who: Callable[[Holder | None], 
             continue
         if node.lock is not None:
             locks.setdefault(node.lock, f"the lock of {node.name!r}")
-        if node.options.dispatcher is not None:
-            for one in node.options.dispatcher.occupants():
+        dispatcher = node.options.dispatcher  # once, as the node may be destroyed meanwhile
+        if dispatcher is not None:
+            for one in dispatcher.occupants():
                 lines.append(f"the pool that is to destroy {node.name!r} has a task on {who(one)}")
     for each, name in locks.items():
         lines += [f"{name} is held by {who(one)}" for one in dict.fromkeys(each._holders())]

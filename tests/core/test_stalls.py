@@ -1,9 +1,12 @@
 import asyncio
+import itertools
+import sys
 import threading
 
 import pytest
 
-from lifeguard import Handle, Limit, Lock
+from lifeguard import Handle, Limit, Lock, ThreadPool
+from lifeguard._core import holders
 from lifeguard._core import wait as waiting
 from tests.callers import Call
 from tests.children import run
@@ -77,3 +80,21 @@ def test_the_exit_names_a_destructor_that_hangs():
     result = run(code)
     assert result.returncode == 7
     assert "'model' is being destroyed by thread 'MainThread'" in result.stderr
+
+
+@pytest.mark.parametrize("line", range(1, 9))
+def test_a_handle_may_be_destroyed_while_its_stall_is_being_explained(line):
+    def trace(frame, event, _):
+        if event == "line" and frame.f_code.co_name == "_obstacles" and next(lines) == line:
+            handle.close()
+        return trace
+
+    with ThreadPool(1) as pool:
+        handle, lines = Handle(1, id, destroy_on=pool), itertools.count(1)
+        earlier = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            said = holders.describe([handle._node])
+        finally:
+            sys.settrace(earlier)
+        assert said == "" and handle.destroyed
