@@ -111,11 +111,11 @@ if sys.version_info[:2] == (3, 14):
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     _SKIPPED["lmdb turns the GIL back on, with a warning"] = ["binding/*lmdb*"]
     _SKIPPED["with no GIL, Python's objects are in mimalloc's heap, not in glibc's"] = [
-        "serving/cache/test_results.py::test_the_memory_of_any_result_goes_back*"
+        "serving/cache/test_results.py::test_the_memory_of_any_result_goes_back*",
+        "ort/test_memory.py::test_a_small_top_comes_back*",
     ]
     _SKIPPED["with no GIL, what another thread drops is freed a moment later"] = [
         "serving/cache/test_loading.py::test_a_plain_result_is_let_go_of_before_the_next_load",
-        "closing/test_contract.py::test_every_way_of_closing_keeps_the_contract?Session?",
     ]
 
 

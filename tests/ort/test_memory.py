@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="about
 SETUP = """
 import sys
 from pathlib import Path
+import numpy
 from lifeguard.ort import InferenceSession, Runtime
 from tests.ort import models, runs
 from tests.waiting import in_thread, until
@@ -20,7 +21,7 @@ from tests.waiting import in_thread, until
 folder = Path(sys.argv[1])
 runtime = Runtime(threads=1)
 load = runtime.session if sys.argv[2] == "Runtime" else InferenceSession
-bytearray(30 << 20)  # as in any program, this raises the size up to which glibc keeps what is freed
+numpy.empty(30 << 20, "b")  # as in any program, glibc now keeps freed blocks of up to this size
 load(models.tiny()).close()
 start, pins = runs.resident_bytes(), []
 

@@ -5,6 +5,7 @@ end, or must prevent that end, is arranged here.
 """
 
 import ctypes
+import gc
 import os
 import weakref
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from onnxruntime import ExecutionMode
 
 from lifeguard._loading.heap import Footprint
+from lifeguard._platform.stdlib import has_gil
 
 from .providers import accelerators
 
@@ -28,6 +30,8 @@ def free(stock: Any, *, wait: bool) -> None:
     native = weakref.ref(stock._sess)
     footprint = _footprints.pop(native, None)  # Ctrl-C would be lost in a weak reference's callback
     vars(stock).clear()
+    if not has_gil() and native() is not None:
+        gc.collect()  # or it would be freed only when the thread that loaded it next runs
     if (survivor := native()) is not None:
         watch(survivor, footprint)
     elif footprint is not None:
