@@ -7,6 +7,7 @@ import pytest
 
 from lifeguard import Slot
 from lifeguard.audit import LeakError, no_leaks
+from lifeguard.audit._watch import kept
 from lifeguard.ort import InferenceSession
 from tests.audit.leaks import summary
 from tests.ort import models
@@ -33,9 +34,12 @@ def test_a_session_that_is_dropped_after_its_runs_leaves_nothing(patient):
 
 
 def test_a_session_that_is_kept_leaks_its_pool_too(keep, impatient):
-    with pytest.raises(LeakError) as caught, no_leaks(threads=True):
-        keep(two_threads())
-    session, *threads = summary(caught.value.leaks)
-    assert session == "open model"
+    for _ in range(kept._GROWTHS + 1):  # a library's first threads pass as its own pool
+        with pytest.raises(LeakError) as caught, no_leaks(threads=True):
+            keep(two_threads())
+        session, *threads = summary(caught.value.leaks)
+        assert session == "open model"
+        if threads:
+            break
     assert threads
     assert all(thread.startswith("thread native:") for thread in threads)

@@ -44,6 +44,11 @@ def test_ctrl_c_at_any_instant_costs_neither_the_worker_nor_a_later_answer():
                 armed.clear()
                 raise KeyboardInterrupt
 
+        def call_until_interrupted():  # 3.13 and 3.14 would jump back from outside a `try`
+            while armed:
+                assert engine.echo(interrupts) == interrupts
+                assert list(engine.count(1)) == [0]
+
         sys.unraisablehook = id  # it may land in a finalizer
         signal.signal(signal.SIGALRM, interrupt)
         armed, interrupts, choice = [], 0, random.Random(0)
@@ -52,11 +57,7 @@ def test_ctrl_c_at_any_instant_costs_neither_the_worker_nor_a_later_answer():
                 try:
                     first = choice.uniform(5e-6, 2e-4)
                     armed.append(signal.setitimer(signal.ITIMER_REAL, first, 1e-3))
-                    while True:  # on 3.13, `while armed` would jump back from outside the `try`
-                        if not armed:
-                            break
-                        assert engine.echo(interrupts) == interrupts
-                        assert list(engine.count(1)) == [0]
+                    call_until_interrupted()
                 except KeyboardInterrupt:
                     interrupts += 1
                 assert engine.echo("next") == "next"
