@@ -128,7 +128,8 @@ class Wrapper:
 
     def __del__(self):
         if self.is_ours and not self._block._freed_by:
-            self._block._off_loop &= has_gil()  # with none, Python picks the thread for this
+            if not has_gil():  # Python may leave this to the thread that made the object
+                self._block._off_loop, self._block.turnstile = False, None
             self._block.close()
 
 

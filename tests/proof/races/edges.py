@@ -1,11 +1,13 @@
 """Races in which an edge comes or goes."""
 
 import ctypes
+import gc
 from contextlib import suppress
 from functools import partial
 
 import lifeguard
 from lifeguard import BusyError, ClosedError
+from lifeguard._platform.stdlib import has_gil
 
 from .parts import call, close, finish, race
 
@@ -198,6 +200,8 @@ def replaced_need_against_call(ledger):
             pointers[-1].call()
 
     yield use, replace
+    if not has_gil():
+        gc.collect()  # Python leaves what the call kept for the thread that made it to free
     ledger.require_destroyed("old")
     new.close()
     user.close()
