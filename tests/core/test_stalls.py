@@ -82,7 +82,7 @@ def test_the_exit_names_a_destructor_that_hangs():
     assert "'model' is being destroyed by thread 'MainThread'" in result.stderr
 
 
-@pytest.mark.parametrize("line", range(1, 9))
+@pytest.mark.parametrize("line", range(1, 11))
 def test_a_handle_may_be_destroyed_while_its_stall_is_being_explained(line):
     def trace(frame, event, _):
         if event == "line" and frame.f_code.co_name == "_obstacles" and next(lines) == line:

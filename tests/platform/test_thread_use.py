@@ -1,6 +1,6 @@
 """How many threads lifeguard starts, what they leave behind, and what it does with none."""
 
-import os
+import sys
 import textwrap
 
 import pytest
@@ -142,7 +142,7 @@ def test_with_no_threads_a_destructor_whose_lock_is_held_is_not_lost():
     assert run(SHORTAGE, code) == ["released", "destroyed", "over"]
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="reads Linux's /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's /proc")
 @pytest.mark.parametrize("on", ["lifeguard.submit(handle, sleep)", "pool.submit(sleep)"])
 def test_under_gevent_a_thread_that_ends_leaves_no_descriptors(on):
     pytest.importorskip("gevent")

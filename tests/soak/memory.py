@@ -128,7 +128,8 @@ class Wrapper:
 
     def __del__(self):
         if self.is_ours and not self._block._freed_by:
-            if not has_gil():  # Python may leave this to the thread that made the object
+            if not has_gil():  # Python may leave this to the object's maker, even past a fork
+                self._block._pid = os.getpid()
                 self._block._off_loop, self._block.turnstile = False, None
             self._block.close()
 
