@@ -346,7 +346,7 @@ def entry_closes_under_its_lease():
 
 @mutant
 def miss_sleeps_through_close():
-    table.Table._wake_all = _nothing
+    table.Table.wake_all = _nothing
 
 
 @mutant

@@ -13,7 +13,7 @@ from ..._core.arguments import seconds
 from ..._core.awaitables import AsyncLease
 from ..._core.closeable import Closeable
 from ..._core.handle import Handle, HandleLike, require_handle
-from ..._core.version import retire_version
+from ..._core.version import on_close, retire_version
 from ..._gate import Lease
 from ..._platform.waiter import checkpoint
 from .miss import Miss
@@ -58,6 +58,8 @@ class Cache(Closeable, Generic[K, V]):
         """A table, and a handle that only this object refers to: dropping it closes the cache."""
         table = Table(self._settings, self._name, owner)
         guard = Handle(table, _close, name=self._name, owner=table.handle, warn=owner is None)
+        # This keeps the table until it is closed, so Ctrl-C must not find it without its guard.
+        on_close(table.handle, table.wake_all)
         return table, guard
 
     def _here(self) -> Table:

@@ -29,7 +29,6 @@ from ..._core.handle import Handle, HandleLike, Service
 from ..._core.leases import current_holder
 from ..._core.log import log
 from ..._core.node import is_cut_off
-from ..._core.version import on_close
 from ..._core.wait import Crowd
 from ..._platform.interrupts import always
 from ..._platform.stdlib import reentrant_mutex
@@ -80,13 +79,10 @@ class Table(Crowd):
         self._updates = 0
         self._next_look = 0.0
 
-        self._notify = (
-            self._post_review
-        )  # one object, by which entries know that they share a cache
+        # One object, by which entries know that they share a cache.
+        self._notify = self._post_review
 
-        on_close(self.handle, self._wake_all)
-
-    def _wake_all(self) -> None:
+    def wake_all(self) -> None:
         """A wait that joins after this finds the cache closed before it sleeps."""
         for wait in self.waits.copy():
             wait.wake()

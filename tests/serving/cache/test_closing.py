@@ -295,3 +295,15 @@ def test_a_child_that_is_forked_during_an_update_has_a_lock_of_its_own():
             os.wait()
     """)
     assert lines == ["1"]
+
+
+def test_a_cache_whose_making_is_interrupted_does_not_hold_its_owner_up(monkeypatch):
+    def interrupt(*_args, **_kwargs):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("lifeguard._serving.cache.cache.Handle", interrupt)
+    with Handle(1, None) as owner:
+        with pytest.raises(KeyboardInterrupt):
+            Cache(str, budget=1, owner=owner)
+        gc.collect()
+        assert not owner._node.has_dependants
