@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from .._gate import gate
 from .._gate.terms import ALONE, CLEANUP, GRACEFUL, PIN
-from .._platform.interrupts import always
+from .._platform.interrupts import always, require_stack
 from .close import close_logging_errors, run_close
 from .holders import has_a_place, stands_still
 from .log import log
@@ -77,9 +77,15 @@ def _destroy_latecomer(
 
     def destroy(edges: list[Node]) -> None:
         kept = tuple(need for need in needs if need in edges)
-        gate.link(node, handle, owner if owner in edges else None, kept, ())
-        _turn_away(node)
+        parent = owner if owner in edges else None
+        always(partial(gate.link, node, handle, parent, kept, ()), turn_away_if_linked)
 
+    def turn_away_if_linked() -> None:
+        """Even after Ctrl-C: the node is closed already, so dropping its handle would not do it."""
+        if hasattr(handle, "_node"):
+            _turn_away(node)
+
+    require_stack()
     gone = _with_edges([*needs] if owner is None else [owner, *needs], PIN, destroy)
     if gone is not None and node.destroy is not None:
         forever.append(node)

@@ -271,6 +271,20 @@ def child(stage):
 
 
 @operation
+def latecomer(stage):
+    def make():
+        with suppress(ClosedError):
+            lifeguard.Handle(a, Resource.destroy, needs=[need])
+
+    need = stage.add("need")
+    stage.call_elsewhere(need)
+    need.close(wait=False)
+    a = stage.resource("a", [stage["need"]])
+    a.is_optional = True  # it is leaked if an intruder destroys the need first
+    yield make
+
+
+@operation
 def detach(stage):
     a = stage.add("a")
     stage["a"].is_optional = True

@@ -6,7 +6,7 @@ from .injection import INTRUDERS
 
 def test_ctrl_c_at_every_line():
     names = "cancelled_lease locked_lease close_without_waiting close_that_defers child transfer"
-    names += " transfer_from_a_closed_owner"
+    names += " transfer_from_a_closed_owner latecomer"
     report = require(f"inject {names} --intruder interrupt --frames 1")
     assert "0 places" not in report.values()
 
