@@ -34,7 +34,7 @@ class Round:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.counts = Counter()
-        self.worlds = [World(self.rng)]  # the last is the current one
+        self.worlds = [World(self.rng)]  # the current one is first: with no GIL, `[-1]` can miss
         self.is_on = True
         self.may_interrupt = False
         self._threads = []
@@ -87,13 +87,13 @@ class Round:
 
     def _act(self, rng, choices):
         action = self.replace_the_world if rng.random() < 0.01 else rng.choice(choices)
-        world = self.worlds[-1]
+        world = self.worlds[0]
         with self._judging(action, world), lifeguard.deadline(actions.a_timeout(rng) or None):
             action(rng, world)
 
     def replace_the_world(self, rng, _world):
-        self.worlds.append(World(rng))
-        old = self.worlds.pop(0)
+        self.worlds.insert(0, World(rng))
+        old = self.worlds.pop()
         old.is_ending = True
         for each in rng.sample(old.closeables(), rng.choice([0, 2, 4, 4])):  # the rest are dropped
             actions.close_somehow(rng, each)
@@ -122,9 +122,10 @@ class Round:
         if not (self.may_interrupt and frame.f_code.co_filename.startswith(_PACKAGE)):
             return
         for each, _ in traceback.walk_stack(frame):
-            # A destructor that is interrupted counts as run. A proxy's is a `Member`.
+            # A destructor that is interrupted counts as run. A proxy's is a `Member`, and
+            # a cache's is `_close`.
             name = each.f_code.co_qualname
-            if name.startswith(("Block.", "Member.__call__", "Wrapper.")):
+            if name.startswith(("Block.", "Member.__call__", "Wrapper.")) or name == "_close":
                 return
         self.may_interrupt = False
         raise KeyboardInterrupt
@@ -138,7 +139,7 @@ class Round:
                     tasks.start_soon(self._request, random.Random(rng.random()))
 
     async def _request(self, rng):
-        action, world = rng.choice(actions.OF_TASKS), self.worlds[-1]
+        action, world = rng.choice(actions.OF_TASKS), self.worlds[0]
         with (
             anyio.move_on_after(actions.a_timeout(rng)) as scope,
             self._judging(action, world),
@@ -156,7 +157,7 @@ class Round:
         if ending == "exit":  # with everyone still at work
             return
         self.stop()
-        world = self.worlds[-1]
+        world = self.worlds[0]
         _check_the_whole_budget_is_there(world.cache)
         if ending == "close":
             for each in world.closeables():
