@@ -121,7 +121,12 @@ class Call(Deadline):
                 self._running = False
                 if (stopper := self._stopper) is not None:
                     stopper.end()
-        except Exception as error:
+        except BaseException as error:
+            self._running = False  # again, as Ctrl-C may have cut the block above short
+            if (stopper := self._stopper) is not None:
+                stopper.end()
+            if not isinstance(error, Exception):
+                raise
             if lease.cancelled:  # another call's hook may have interrupted the whole resource
                 self.cancel()
             if (reason := self._reason()) is not None and self._explains(error):

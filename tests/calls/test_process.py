@@ -5,7 +5,9 @@ import textwrap
 
 import pytest
 
+import lifeguard
 from lifeguard import ACCELERATED
+from lifeguard._calls.stopper import Stopper
 from tests import children
 
 SETUP = """
@@ -234,3 +236,16 @@ def test_without_threads_each_call_fails_clearly_and_a_close_still_stops_the_que
         "DeadlineError Engine",
         "destroyed",
     ]
+
+
+def test_ctrl_c_as_a_stopped_call_returns_ends_the_repeats_of_its_cancel(monkeypatch):
+    def interrupt(stopper):
+        monkeypatch.undo()
+        stoppers.append(stopper)
+        raise KeyboardInterrupt
+
+    stoppers = []
+    monkeypatch.setattr(Stopper, "end", interrupt)
+    with lifeguard.Handle(1, None) as handle, pytest.raises(KeyboardInterrupt):
+        lifeguard.call(handle, lambda _: handle.cancel(), cancel=id)
+    assert [stopper.is_wanted() for stopper in stoppers] == [False]
