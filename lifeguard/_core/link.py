@@ -141,8 +141,9 @@ def close_dropped(node: Node) -> str | None:
     leaked = options.warn and resource.destroy is not None and not resource.skip
     if node.trace is not None and node.trace.on_drop(node, leaked):
         leaked = False
-    if isinstance(node.destroy, DropAware):
-        node.destroy.dropped()
+    destroy = node.destroy  # once, as its owner's close may destroy the node meanwhile
+    if isinstance(destroy, DropAware):
+        destroy.dropped()
     run_close([node], GRACEFUL if options.is_whole else ALONE, False, False, inf)
     _let_children_go(node)
     return f"unclosed handle {node.name!r}" if leaked else None
