@@ -97,6 +97,8 @@ def test_a_holder_may_lease_its_key_again_while_that_leaves_to_make_room(store):
         other = lease_elsewhere(cache, "a")
         caller = in_thread(use, cache, "b")
         until(lambda: cache._table.victims._wanted)
+        [entry] = cache._table.victims._wanted
+        until(lambda: time.monotonic() > entry.wanted_since)  # Windows' clock ticks every 16 ms
         with cache.lease("a") as model:
             other.release()
             until(lambda: ("a", "closing") in states(cache))
