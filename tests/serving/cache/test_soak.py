@@ -38,7 +38,10 @@ class Soak:
     def hasty(self, rng, key):
         with suppress(DeadlineError), lifeguard.deadline(rng.random() / 500):
             dropped = self.cache.lease(key, timeout=rng.random() / 500)
-            self.check(dropped.value)
+            try:
+                self.check(dropped.value)
+            finally:
+                del dropped  # or a failure's traceback would keep it, and the last close would hang
 
     def nested(self, rng, key):
         with self.cache.lease(key) as model, suppress(BusyError):
