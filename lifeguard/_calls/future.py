@@ -7,6 +7,7 @@ from contextvars import Context
 from typing import Any
 
 from .._core.accepted import for_callbacks
+from .._gate import Lease
 from .._platform.interrupts import or_else
 from .._platform.stdlib import SafeFuture
 from .hub import Courier, find_courier
@@ -28,7 +29,7 @@ class CallFuture(SafeFuture[Any]):
 
 
 class FutureJob(Job):
-    __slots__ = ("_asked", "_courier", "_future")
+    __slots__ = ("_asked", "_courier", "_for_callbacks", "_future")
     is_accepted = True
 
     def __init__(
@@ -39,6 +40,7 @@ class FutureJob(Job):
         self._future._job = self
         self._asked = False  # whether the future has been told that the job left the queue
         self._courier: Courier | None = None
+        self._for_callbacks: Lease[Any] | None = None
 
     def submit(self, executor: Executor | None) -> Future[Any]:
         future = self._future
@@ -53,8 +55,15 @@ class FutureJob(Job):
         self._asked = True
         return self._future.set_running_or_notify_cancel()
 
+    def _perform(self, lease: Lease[Any], value: Any) -> Any:
+        try:
+            return Job._perform(self, lease, value)
+        finally:  # before the call's lease ends, or the exit could find neither
+            self._for_callbacks = for_callbacks()
+
     def _conclude(self) -> None:
-        with for_callbacks():
+        taken, self._for_callbacks = self._for_callbacks, None
+        with for_callbacks() if taken is None else taken:
             self._finish()
             if self._courier is None:
                 self._settle()

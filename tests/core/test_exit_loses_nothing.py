@@ -308,3 +308,16 @@ def test_work_that_has_begun_is_named_if_the_timeout_cuts_it_off():
     """
     result = run(script(code))
     assert "lifeguard: out of time at exit, so cancelled: 1 on 'pool'\n" in result.stderr
+
+
+def test_the_exit_finds_no_gap_between_a_submitted_call_and_its_callbacks():
+    code = """
+        from lifeguard._calls.future import FutureJob
+        conclude = FutureJob._conclude
+        FutureJob._conclude = lambda job: (time.sleep(0.2), conclude(job))
+        def work(_):
+            while not lifeguard.exiting():
+                time.sleep(0.001)
+        lifeguard.submit(a := make("a"), work).add_done_callback(lambda _: print("saved"))
+    """
+    assert run_clean(script(code)) == ["saved", "a"]
