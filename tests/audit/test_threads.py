@@ -45,7 +45,7 @@ def test_a_thread_that_is_ending_is_waited_for(patient):
     with no_leaks(threads=True):
         thread = threading.Thread(target=time.sleep, args=[0.05])
         thread.start()
-    assert not thread.is_alive()
+    assert thread not in threading.enumerate()
 
 
 def test_a_closed_pool_leaves_nothing_and_an_open_one_does(keep, impatient):

@@ -252,7 +252,7 @@ def test_chain_of_100_000_owners():
         del chain
         print(gone == list(range(100_000))[::-1])
     """
-    assert run_clean(code) == ["True"]
+    assert run_clean(code, timeout=200) == ["True"]  # the twin needs a minute under QEMU
 
 
 def test_aclose_waits_for_another_task_without_blocking_the_loop():
