@@ -14,6 +14,8 @@ ROOT = Path(__file__).parent.parent
 
 # Freed memory is overwritten at once, so that a use after free cannot pass unnoticed.
 POISON = {"MALLOC_PERTURB_": "165", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+# For a child that measures its memory. On a poisoned heap, lifeguard leaves the arenas' tops alone.
+UNPOISONED = dict.fromkeys(POISON, "")
 
 # PRELUDE keeps a crash from leaving a core file or opening a dialog. SEGFAULT is its status.
 if sys.platform == "win32":

@@ -3,12 +3,11 @@ import sys
 
 import pytest
 
-from tests.children import run, run_clean
+from tests.children import UNPOISONED, run, run_clean
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no interval timer")
 
-SOAK = "from tests.isolation import soak; soak.main(2000)"
-UNPOISONED = {"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": ""}  # which would slow 2,000 starts
+SOAK = "from tests.isolation import soak; soak.main(2000)"  # poison would slow so many starts
 
 
 @pytest.mark.slow

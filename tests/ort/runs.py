@@ -40,6 +40,7 @@ def threads():
 
 
 def resident_bytes():
+    assert not os.environ.get("MALLOC_PERTURB_"), "run this child with env=children.UNPOISONED"
     return psutil.Process().memory_info().rss
 
 

@@ -50,7 +50,7 @@ def kept(tmp_path_factory):
     def kept(kind, body):
         code = SETUP + textwrap.dedent(body) + "runtime.close()"
         # Each arena costs up to half a megabyte for good, and glibc would make 8 for each core.
-        env = {**dict.fromkeys(children.POISON, ""), "MALLOC_ARENA_MAX": "8"}
+        env = {**children.UNPOISONED, "MALLOC_ARENA_MAX": "8"}
         return [int(line) for line in children.run_clean(code, folder, kind, env=env)]
 
     return kept
@@ -67,7 +67,7 @@ def test_control_malloc_trim_alone_leaves_what_another_thread_allocated():
         ctypes.CDLL(None).malloc_trim(0)
         print((psutil.Process().memory_info().rss - start) >> 20)
     """
-    [kept] = children.run_clean(code, env=dict.fromkeys(children.POISON, ""))
+    [kept] = children.run_clean(code, env=children.UNPOISONED)
     assert int(kept) > 20
 
 
@@ -95,7 +95,7 @@ def test_a_small_top_comes_back_though_holes_lie_below_it():
         footprint.give_back()
         print(resident_bytes() - start - sum(map(len, pins)))
     """
-    [kept] = children.run_clean(code, env=dict.fromkeys(children.POISON, ""))
+    [kept] = children.run_clean(code, env=children.UNPOISONED)
     assert int(kept) < 1_500_000
 
 

@@ -66,6 +66,6 @@ def test_memory_comes_back_over_fifty_cycles(path, where, tunables):
         path,
         where,
         timeout=200,
-        env={"MALLOC_PERTURB_": "0", "GLIBC_TUNABLES": tunables},
+        env={**children.UNPOISONED, "GLIBC_TUNABLES": tunables},
     )
     assert int(worst) <= 1.1 * int(first)

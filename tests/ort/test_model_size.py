@@ -311,7 +311,7 @@ def test_the_estimate_covers_models_that_take_much_more_than_their_files(tmp_pat
     for path, make in zip(paths, makers, strict=True):
         path.write_bytes(make())
     paths += [in_ort_format(paths[makers.index(make)]) for make in (many_nodes, tied_weights)]
-    lines = children.run_clean(code, *paths, env={"MALLOC_PERTURB_": "0"})
+    lines = children.run_clean(code, *paths, env=children.UNPOISONED)
     for path, taken in zip(paths, map(int, lines), strict=True):
         assert taken <= model_size(path) < 3 * taken, path.name
 
@@ -340,5 +340,5 @@ def test_the_estimate_is_near_what_a_real_model_takes():
             print(resident_bytes() - before)
     """
     path = models.minilm()
-    [taken] = children.run_clean(code, path, env={"MALLOC_PERTURB_": "0"})
+    [taken] = children.run_clean(code, path, env=children.UNPOISONED)
     assert 0.9 < model_size(path) / int(taken) < 1.6

@@ -120,13 +120,13 @@ for caller in callers:
     caller.result()
 until(lambda: all(version.destroyed for version in versions[:-1]))
 slot.close()
-print(*{"|".join(text) for text in texts}, len(texts) >= 3, sep="\\n")
-print(loaded >> 20, (resident_bytes() - before) >> 20)
+# What the runs left in the callers' arenas goes back about a second after the last of them.
+until(lambda: resident_bytes() - before < 10 << 20)
+print(*{"|".join(text) for text in texts}, len(texts) >= 3, loaded >> 20, sep="\\n")
 """
-    text, enough, megabytes = children.run_clean(SETUP + body, timeout=280)
+    text, enough, loaded = children.run_clean(SETUP + body, timeout=280, env=children.UNPOISONED)
     assert (text, enough) == ("Close it safely|Invoice 2048", "True")
-    one_version, kept = map(int, megabytes.split())
-    assert kept < one_version, "four versions must leave less than one of them took"
+    assert int(loaded) > 20, "even one version that stayed would show"
 
 
 def test_a_timeout_stops_a_recognition_though_rapidocr_wraps_the_error():

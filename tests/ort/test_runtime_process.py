@@ -99,7 +99,8 @@ def test_memory_is_flat_over_a_hundred_unloads(model):
     print(resident() / before)
     """
     # With an arena for each thread, what malloc holds back would drown a small leak.
-    [growth] = children.run_clean(PRELUDE + code, model, env={"MALLOC_ARENA_MAX": "1"}, timeout=200)
+    env = {**children.UNPOISONED, "MALLOC_ARENA_MAX": "1"}
+    [growth] = children.run_clean(PRELUDE + code, model, env=env, timeout=200)
     assert float(growth) < 1.05
 
 

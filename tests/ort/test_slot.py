@@ -82,58 +82,64 @@ def test_a_failed_load_leaves_the_old_version_serving(slot):
         assert model.run(None, steps(3)) == [3]
 
 
-@pytest.mark.parametrize("swaps", [50, pytest.param(1000, marks=pytest.mark.slow)])
-def test_swaps_under_four_threads_fail_no_request_and_keep_no_memory(swaps):
-    [summary, growth] = children.run_clean(
-        """
-        import sys, threading
-        import lifeguard
-        from lifeguard.ort import InferenceSession
-        from tests.ort import models, runs
-        from tests.waiting import in_thread, until
+SWAPS = """
+    import itertools, threading
+    import lifeguard
+    from lifeguard.ort import InferenceSession
+    from tests.ort import models, runs
+    from tests.waiting import in_thread, until
 
-        def load(version):
-            session = InferenceSession(models.tiny(version), runs.with_threads(2))
-            versions.append((session, runs.native_session(session)))
-            return session
+    def load(version):
+        session = InferenceSession(models.tiny(version), runs.with_threads(2))
+        versions[version] = session, runs.native_session(session)
+        return session
 
-        def request():
-            latest = 0
-            while not stop.is_set():
-                with slot.lease() as model:
-                    [first] = model.run(None, models.FEED)
-                    [second] = model.submit(None, models.FEED, timeout=60).result()
-                assert first[0, 1] == second[0, 1] >= latest
-                served.add(latest := float(first[0, 1]))
+    def count_live_versions():
+        for version, (session, native) in list(versions.items()):
+            if session.handle.destroyed and native() is None:
+                del versions[version]  # or the test's own records would grow
+        return len(versions)
 
-        def resident_after_swaps(count):
-            # Measured at rest. Under load it also counts the versions that are still draining, and
-            # a stack and a heap for each thread that happens to be alive.
-            stop.clear()
-            callers = [in_thread(request) for _ in range(4)]
-            for _ in range(count):
-                slot.swap(load(len(versions)))
-            until(lambda: len(versions) - 1 in served)
-            stop.set()
-            for caller in callers:
-                caller.result()
-            until(lambda: all(session.handle.destroyed for session, _ in versions[:-1]))
-            until(lambda: threading.active_count() == 1)
-            return runs.resident_bytes()
+    def request():
+        latest = 0
+        while not stop.is_set():
+            with slot.lease() as model:
+                [first] = model.run(None, models.FEED)
+                [second] = model.submit(None, models.FEED, timeout=60).result()
+            assert first[0, 1] == second[0, 1] >= latest
+            served.add(latest := float(first[0, 1]))
 
-        swaps, versions, served, stop = int(sys.argv[1]), [], set(), threading.Event()
-        slot = lifeguard.Slot(load(0))
-        early = resident_after_swaps(swaps // 5)
-        late = resident_after_swaps(swaps - swaps // 5)
-        destroyed = sum(session.handle.destroyed and not alive() for session, alive in versions)
-        print(destroyed, "destroyed")
-        print(late / early)
-        """,
-        swaps,
-        timeout=200,
-    )
-    assert summary == f"{swaps} destroyed"
-    assert float(growth) < 1.15
+    def swap_under_load(count):
+        stop.clear()
+        callers = [in_thread(request) for _ in range(4)]
+        for version in itertools.islice(numbers, count):
+            slot.swap(load(version))
+            count_live_versions()
+        until(lambda: version in served)
+        stop.set()
+        for caller in callers:
+            caller.result()
+        until(lambda: count_live_versions() == 1)
+
+    numbers, versions, served, stop = itertools.count(1), {}, set(), threading.Event()
+    slot = lifeguard.Slot(load(0))
+"""
+
+
+def test_swaps_under_four_threads_fail_no_request_and_free_each_old_version():
+    assert children.run_clean(SWAPS + "    swap_under_load(50); print(*versions)") == ["50"]
+
+
+@pytest.mark.slow
+def test_a_thousand_swaps_keep_no_memory():
+    code = """
+    for count in 200, 800:
+        swap_under_load(count)
+        until(lambda: threading.active_count() == 1)  # each has a stack and a heap
+        print(runs.resident_bytes())
+    """
+    early, late = map(int, children.run_clean(SWAPS + code, timeout=200, env=children.UNPOISONED))
+    assert late / early < 1.1
 
 
 def test_a_slot_made_before_fork_serves_and_swaps_in_the_child(tiny_path):

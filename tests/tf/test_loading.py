@@ -101,7 +101,7 @@ def test_memory_comes_back(folder):
             print(cycle("large", 0) - start)
         """,
         folder,
-        env=dict.fromkeys(children.POISON, ""),
+        env=children.UNPOISONED,
     )
     assert max(map(int, lines)) <= 10, lines
 

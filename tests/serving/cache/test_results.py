@@ -10,7 +10,7 @@ import pytest
 
 import lifeguard
 from lifeguard import Cache, ClosedError, DestroyError, Handle
-from tests.children import run_clean
+from tests.children import UNPOISONED, run_clean
 from tests.waiting import LIMIT, in_thread, until
 
 
@@ -115,7 +115,7 @@ def test_a_class_a_module_and_an_async_close_are_left_alone(result):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps what is freed")
 @pytest.mark.parametrize("is_control", [False, True])
 def test_the_memory_of_any_result_goes_back_to_the_system(is_control):
-    lines = run_clean(f"""
+    code = f"""
         import time, lifeguard
         from lifeguard._platform import heap
 
@@ -136,8 +136,8 @@ def test_the_memory_of_any_result_goes_back_to_the_system(is_control):
             while heap._resident() - before > loaded / 4 and time.monotonic() < limit:
                 time.sleep(0.01)
             print(loaded > 64 << 20, heap._resident() - before <= loaded / 4)
-    """)
-    assert lines == [f"True {not is_control}"]
+    """
+    assert run_clean(code, env=UNPOISONED) == [f"True {not is_control}"]
 
 
 @pytest.mark.parametrize("first", ["sound", "broken"])
