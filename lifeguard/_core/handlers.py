@@ -18,8 +18,9 @@ from .._platform.stdlib import get_frame, get_python_handler, main_thread_ident
 from .collector import as_collector
 from .process import process
 
-# From their first line to their last. `_dropped` is how the twin learns of a dropped handle.
-_FINALIZERS = "__del__", "_dropped", as_collector.__name__
+# From their first line to their last. `_dropped` is how the twin learns of a dropped handle, and
+# `_on_ignored` is the unraisable hook of `signals.py`.
+_FINALIZERS = "__del__", "_dropped", "_on_ignored", as_collector.__name__
 _LOCAL = "_lifeguard"
 
 

@@ -66,8 +66,7 @@ def _handle(number: int) -> None:
     # Each time, since the signal may come again just here, and its SystemExit skip the rest.
     timer.watch(Later(_hurry_the_unwinding), time.monotonic() + max(time_to_die(), _SOON))
     if _must_wait(number):
-        if backstop is None or backstop.waited() is None:  # or it repeats the signal itself
-            timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
+        _send_again_soon(number)
         return
     _put_off.pop(number, None)
     forget_repeat(number)
@@ -81,6 +80,7 @@ def _handle(number: int) -> None:
     if cancel_trio_run():
         sys.excepthook = partial(_unless_cancelled, sys.excepthook)
     else:
+        sys.unraisablehook = partial(_on_ignored, sys.unraisablehook, number)
         raise SystemExit(128 + number)
 
 
@@ -98,6 +98,15 @@ def _must_wait(number: int) -> bool:
     return bool(running) and time.monotonic() < since + time_to_die()
 
 
+def _on_ignored(hook: Any, number: int, ignored: Any) -> None:
+    """A weak reference's callback, or one from C, looks like any function until it has raised."""
+    hook(ignored)
+    if ignored.exc_type is SystemExit and ignored.exc_value.code == 128 + number:
+        sys.unraisablehook = hook
+        _put_off[number] = time.monotonic()
+        _send_again_soon(number)
+
+
 def _unless_cancelled(hook: Any, kind: type[BaseException], *details: object) -> None:
     if not issubclass(kind, sys.modules["trio"].Cancelled):
         hook(kind, *details)
@@ -113,6 +122,13 @@ def _shut_down() -> None:
             if greenlet and greenlet is not me.greenlet and greenlet() is not None:
                 sys.modules["gevent"].kill(greenlet())
     run_exit()
+
+
+def _send_again_soon(number: int) -> None:
+    if backstop is not None and backstop.waited() is not None:
+        backstop.remind()
+    else:
+        timer.watch(Later(partial(_send_again, number)), time.monotonic() + _SOON)
 
 
 def _send_again(number: int) -> None:

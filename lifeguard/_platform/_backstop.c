@@ -155,6 +155,16 @@ hush(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 }
 
 static PyObject *
+remind(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    is_hushed = 0;
+    if (received && !is_called_off) {
+        set_timer(received, REMINDER, REMINDER);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *
 call_off(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     if (received) {
@@ -201,6 +211,7 @@ static PyMethodDef functions[] = {
     {"end_process", end_process, METH_O, NULL},
     {"guard", guard, METH_VARARGS, NULL},
     {"hush", hush, METH_NOARGS, NULL},
+    {"remind", remind, METH_NOARGS, NULL},
     {"set_patience", set_patience, METH_O, NULL},
     {"waited", waited, METH_NOARGS, NULL},
     {0},

@@ -22,6 +22,9 @@ class Backstop(Protocol):
     def hush(self) -> None:
         """Stop reminding Python of the signal. The process still dies when the time is up."""
 
+    def remind(self) -> None:
+        """Undo `hush`."""
+
     def call_off(self) -> None:
         """Let the process live, if a signal has come."""
 

@@ -59,6 +59,43 @@ def test_signal_in_a_dropped_handles_destructor_is_not_lost(is_after):
     assert (result.returncode, result.stdout, result.stderr) == (killed_by(15), "a\n", "")
 
 
+IGNORERS = {
+    "weak reference": "weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)",
+    "callback from C": "ctypes.CFUNCTYPE(None)(lambda: signal.raise_signal(signal.SIGTERM))()",
+    "dropped generator": "next(signals_as_it_ends())",
+}
+
+
+@pytest.mark.parametrize("has_backstop", [True, False])
+@pytest.mark.parametrize("ignorer", IGNORERS)
+def test_the_main_thread_is_unwound_though_python_ignored_the_first_attempt(ignorer, has_backstop):
+    code = f"""
+        import ctypes, weakref
+        from lifeguard._core import handlers, signals
+
+        def signals_as_it_ends():
+            try:
+                yield
+            finally:
+                signal.raise_signal(signal.SIGTERM)
+
+        if not {has_backstop}:
+            handlers.backstop = signals.backstop = None
+        lifeguard.close_on_signals()
+        a = make("a")
+        try:
+            {IGNORERS[ignorer]}
+            for _ in range(1000):
+                time.sleep(0.01)
+        except SystemExit:
+            print("unwound")
+            raise
+    """
+    result = run(script(code))
+    assert (result.returncode, result.stdout) == (killed_by(15), "unwound\na\n")
+    assert "Exception ignored" in result.stderr
+
+
 @pytest.mark.parametrize("end", ENDS)
 def test_a_running_destructor_is_finished_and_the_unwinding_begins_before_the_next(end):
     code = "\n    lifeguard.close_on_signals()" + DESTROYS_IN_A_LOOP.format(end=ENDS[end])
