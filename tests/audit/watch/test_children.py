@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from lifeguard.audit import no_leaks
 from lifeguard.audit._watch import native_threads
 from tests.audit.watch.blocks import leaks_of, told
 from tests.children import run_clean
+from tests.waiting import until
 
 
 def test_a_child_that_runs_on_is_a_leak_and_one_that_was_waited_for_is_not(later, impatient):
@@ -88,6 +90,8 @@ def test_an_abandoned_grandchild(later, impatient):
         script = "/bin/sleep 99 >/dev/null & echo $!"
         pid = int(subprocess.check_output(script, shell=True, env={}, start_new_session=True))
         later(os.kill, pid, signal.SIGKILL)
+        # In the middle of its exec, it has no command line.
+        until(lambda: Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"/bin/sleep"))
     assert [("sleep 99" in leak.name, leak.detail) for leak in leaks] == [(True, "still running")]
 
 
