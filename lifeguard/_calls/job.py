@@ -24,7 +24,7 @@ from .._core.accepted import accept
 from .._core.context import request_in_force
 from .._core.deadlock import Blockers
 from .._core.leases import has_lock, holder_of, resource_of
-from .._core.node import release_all
+from .._core.node import is_cut_off, release_all, silent_end
 from .._core.wait import Wait
 from .._errors import CallCancelledError
 from .._gate import Lease
@@ -147,6 +147,8 @@ class Job(Call):
         self._forget_outcome()
         if error is None:
             return result
+        if isinstance(error, CallCancelledError) and is_cut_off():  # the exit stopped it in a queue
+            error = silent_end()
         try:
             raise error
         finally:

@@ -94,6 +94,31 @@ def test_daemon_threads_get_exactly_system_exit():
     assert run_clean(script(code)) == ["late", "['SystemExit', 'SystemExit'] True", "other"]
 
 
+@pytest.mark.parametrize("call", ["lifeguard.call({})", "asyncio.run(lifeguard.acall({}))"])
+def test_a_daemon_thread_whose_call_had_not_begun_ends_silently_too(call):
+    code = f"""
+        import asyncio
+        from concurrent.futures import Executor, Future
+
+        class Busy(Executor):
+            def submit(self, function):
+                queued.set()
+                return Future()
+
+        def daemon():
+            try:
+                {call.format("a, print, executor=Busy()")}
+            except BaseException as error:
+                print(type(error).__name__)
+
+        join = lifeguard.Handle(1, lambda _: thread.join())
+        a, queued = lifeguard.Handle(1, None), threading.Event()
+        (thread := threading.Thread(target=daemon, daemon=True)).start()
+        queued.wait()
+    """
+    assert run_clean(script(code)) == ["SystemExit"]
+
+
 def test_error_of_a_cut_off_call_is_not_printed():
     code = """
         @lifeguard.guarded
