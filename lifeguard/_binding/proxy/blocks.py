@@ -227,22 +227,22 @@ def _keeping_owner(proxy: Any) -> Any:
     return nullcontext() if handle is None else handle._hold()
 
 
-def closing(name: str) -> Callable[..., None]:
+def closing(name: str) -> Callable[..., object]:
     @functools.wraps(Closeable.close)
-    def close(self: Any, **options: Any) -> None:
+    def close(self: Any, **options: Any) -> object:
         _note_closer(self)
         Closeable.close(self, **options)
-        _close_if_in_doubt(self, name)
+        return _finish_closing(self, name)
 
     return close
 
 
 def closing_async(name: str) -> Callable[..., Any]:
     @functools.wraps(Closeable.aclose)
-    async def aclose(self: Any, **options: Any) -> None:
+    async def aclose(self: Any, **options: Any) -> object:
         _note_closer(self)
         await Closeable.aclose(self, **options)
-        _close_if_in_doubt(self, name)
+        return _finish_closing(self, name)
 
     return aclose
 
@@ -253,12 +253,14 @@ def _note_closer(proxy: Any) -> None:
         blocks.closer = current_holder().stack
 
 
-def _close_if_in_doubt(proxy: Any, name: str) -> None:
-    blocks = proxy._lifeguard_member.blocks
-    if blocks is not None and blocks.in_doubt:
+def _finish_closing(proxy: Any, name: str) -> object:
+    """Returns what the object's own method did, to the first who asks once that has run."""
+    member = proxy._lifeguard_member
+    if member.blocks is not None and member.blocks.in_doubt:
         with _keeping_owner(proxy):
-            for obj in _taken(blocks.in_doubt):
-                getattr(obj, name)()
+            for obj in _taken(member.blocks.in_doubt):
+                return getattr(obj, name)()
+    return next(iter(_taken(member.results)), None)
 
 
 def _taken(items: list[Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from collections.abc import (
     MappingView,
 )
 from contextlib import suppress
+from itertools import islice
 from operator import methodcaller
 from types import BuiltinMethodType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, NamedTuple
@@ -35,6 +36,7 @@ _set_handle, _set_member, _set_parent = (
 
 _METHODS = (MethodType, BuiltinMethodType, MethodWrapperType, functools.partial)
 _HAVE_GC = 1 << 14  # the flag of a type whose instances show what they refer to
+_RELATIVES = 16  # the most that are searched for each result, which may be in a long linked list
 
 
 class Role(NamedTuple):
@@ -177,13 +179,16 @@ class Family:
 
         If nothing from there up has a close method, that reference is all the guard it needs.
         """
-        referents = _referents(result)
-        member = source._lifeguard_member
-        while member is not None and id(member.obj) not in referents:
+        line, member = [], source._lifeguard_member
+        while member is not None:
+            line.append(member)
             member = member.parent
-        while member is not None and member.close is None:
-            member = member.parent
-        return result if member is None else self.add_plain(result, source)
+        while line and line[-1].close is None:
+            line.pop()
+        closeable = {id(member.obj) for member in line}
+        if not line or closeable.isdisjoint(map(id, _referents(result))):
+            return result
+        return self.add_plain(result, source)
 
     def _guard_method(self, method: Any, source: Proxy) -> Any:
         """A bound method may reach the resource, whatever it is bound to."""
@@ -201,12 +206,28 @@ class Family:
         return self.add_plain(method, source)
 
 
-def _referents(obj: object) -> set[int]:
-    """The ids of what is in an object's fields and attributes."""
-    referents = gc.get_referents(obj)
-    with suppress(AttributeError):
-        referents += object.__getattribute__(obj, "__dict__").values()
-    return set(map(id, referents))
+def _referents(obj: object) -> Iterator[object]:
+    """What is in an object's fields and attributes, and then in those of its relatives.
+
+    They are its package's other objects, such as the group between a variable and its file.
+    """
+    package, relatives, seen = _package(obj), [obj], {id(obj)}
+    for relative in islice(relatives, _RELATIVES):
+        referents = gc.get_referents(relative)
+        with suppress(AttributeError):
+            referents += object.__getattribute__(relative, "__dict__").values()
+        yield from referents
+        if package == "builtins":  # a function would lead to its globals
+            return
+        for each in referents:
+            is_relative = _package(each) == package and not issubclass(type(each), containers.KINDS)
+            if is_relative and id(each) not in seen:
+                seen.add(id(each))
+                relatives.append(each)
+
+
+def _package(obj: object) -> str:
+    return str(type(obj).__module__).partition(".")[0]
 
 
 async def _await(coroutine: Coroutine[Any, Any, Any], source: Proxy, stoppable: bool) -> Any:

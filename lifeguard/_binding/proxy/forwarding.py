@@ -64,6 +64,11 @@ class Proxy:
             with self.handle.lease() as obj:
                 try:
                     value = getattr(obj, name)
+                    if name == "_as_parameter_":  # ctypes would use it after this lease has ended
+                        raise TypeError(
+                            f"the proxy {self.handle.name!r} cannot be passed to ctypes; wrap the "
+                            "function in guarded(), or pass what proxy.handle.lease() gives"
+                        )
                     return (
                         value if type(value) in DATA else _guard_attribute(self, obj, name, value)
                     )
@@ -82,7 +87,10 @@ class Proxy:
         _call_leasing_all(self, delattr, (name,), {})
 
     def __dir__(self) -> Iterable[str]:
-        return {*dir(type(self)), *dir(self.__class__)}
+        names = {*dir(type(self)), *dir(self.__class__)}
+        with suppress(ClosedError):
+            names.update(_call_leasing_all(self, dir, (), {}))
+        return names - {"_as_parameter_"}
 
     def __repr__(self) -> str:
         state = "closed" if self.handle.closed else "open"
@@ -166,7 +174,8 @@ def _make_class(kind: type, bases: tuple[type, ...], members: dict[str, Any]) ->
     if is_buffer(kind) or any(hasattr(kind, name) for name in _ARRAY_ADDRESSES):
         members["__array__"] = _array
     disguise = {"__class__": property(lambda _: kind), "__doc__": kind.__doc__, "__slots__": ()}
-    return type(kind.__name__, bases, members | disguise)
+    # C code sees through the disguise, and its errors then show this name.
+    return type(f"proxy of {kind.__name__}", bases, members | disguise)
 
 
 def _defines(kind: type, name: str) -> bool:

@@ -18,7 +18,17 @@ class Member(DropAware):
     it may still be in use.
     """
 
-    __slots__ = ("_closed_children", "_proxy", "blocks", "close", "family", "free", "obj", "parent")
+    __slots__ = (
+        "_closed_children",
+        "_proxy",
+        "blocks",
+        "close",
+        "family",
+        "free",
+        "obj",
+        "parent",
+        "results",
+    )
 
     def __init__(
         self, family: Any, obj: object, close: str | None, proxy: object, parent: Member | None
@@ -28,6 +38,7 @@ class Member(DropAware):
         self.close = close  # the name of the method, or None if that is not to be called
         self.free: Callable[[Any], object] | None = None  # to call in place of that method
         self._closed_children: list[tuple[weakref.ref[Any], str]] = []
+        self.results: list[object] = []  # of the close method, until a `close()` returns it
         self.blocks: Any = None  # its `blocks.Blocks`, from the first `with`
         self._proxy: weakref.ref[Any] | None
         self._proxy = weakref.ref(proxy, partial(family.members.pop, id(obj)))
@@ -58,10 +69,10 @@ class Member(DropAware):
         if self.parent is not None and self.parent.is_closing():
             self.parent.note_closed(obj, self.close)
         with self.sparing_children():
-            if free is None:
-                getattr(obj, self.close)()
-            else:
+            if free is not None:
                 free(obj)
+            elif (result := getattr(obj, self.close)()) is not obj:
+                self.results.append(result)
 
     def note_closed(self, child: object, close: str) -> None:
         """Weakly, since a child that is freed by its last reference has to go first."""
