@@ -66,8 +66,8 @@ class Employer(Protocol):
     def on_failed_start(self, keeper: Keeper, error: BaseException) -> bool:
         """Whether to try again."""
 
-    def on_death(self, death: Death) -> bool:
-        """Whether to start another."""
+    def on_death(self, death: Death, has_caller: bool) -> bool:
+        """Whether to start another. `has_caller` says whether a call will raise the news."""
 
 
 class _Ended(Exception):
@@ -195,8 +195,9 @@ class Keeper:
         try:
             self._serve()
         except _Ended:
-            death = self._bury()
-            is_wanted = pool.on_death(death)  # first, so that the caller finds the handle closed
+            death, user = self._bury(), self.user.get(None, self)
+            # First, so that the caller finds the handle closed.
+            is_wanted = pool.on_death(death, user is not self and not user.is_over)
             self.death = death
             self.wake_user()
             self.sleep_until(self._take_worker)

@@ -95,13 +95,18 @@ class Pool:
             self.line.turn_all_away(partial(_cannot_restart, self.name, error))
         return True
 
-    def on_death(self, death: Death) -> bool:
-        if not (self.settings.restart or self.is_closing):
+    def on_death(self, death: Death, has_caller: bool) -> bool:
+        if self.settings.restart:
+            return True
+        how = death.how.rstrip(",")
+        if "close" in self.methods and not has_caller:  # it may have had data to save
+            log(f"{self.name!r} lost its worker before it could be closed: it {how}")
+        if not self.is_closing:
             self._give_up(
-                f"its worker {death.how.rstrip(',')}, and the object's state is gone. Pass "
-                "restart=True to isolate() to have a new worker take over"
+                f"its worker {how}, and the object's state is gone. Pass restart=True to "
+                "isolate() to have a new worker take over"
             )
-        return self.settings.restart
+        return False
 
     def _give_up(self, why: str) -> None:
         """Calls that other workers are running go on to their end."""

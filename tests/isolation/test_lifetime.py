@@ -71,6 +71,44 @@ def test_the_exit_a_drop_and_sigterm_close_the_object(tmp_path, ending):
     assert (tmp_path / "log").read_text() == "closed\n"
 
 
+STUCK = "threading.Thread(target=engine.stick, args=[path], daemon=True).start(); wait_for(path)"
+KILLED = "was killed, as stick() had not stopped after 0 s of grace"
+
+
+@pytest.mark.parametrize(
+    ("options", "ending", "news"),
+    [
+        ("", STUCK, KILLED),
+        ("", STUCK + "; engine.handle.cancel(); until(lambda: engine.closed)", KILLED),
+        ("", "psutil.Process(engine.pid).kill(); until(lambda: engine.closed)", ""),
+        ("restart=True", STUCK, None),
+        ("", "with suppress(lifeguard.CrashedError): engine.crash()", None),
+    ],
+    ids=["at exit", "after a cancel", "while idle", "control: restart", "control: a caller hears"],
+)
+def test_an_object_that_is_lost_unclosed_is_not_lost_in_silence(begun, options, ending, news):
+    code = f"""
+        import sys, threading, psutil, lifeguard
+        from contextlib import suppress
+        from tests.isolation.engine import Engine, wait_for
+        from tests.waiting import until
+
+        threading.excepthook = bool
+        path = sys.argv[1]
+        engine = lifeguard.isolate(Engine, grace=0, name="writer", {options})
+        {ending}
+    """
+    result = run(code, begun)
+    assert result.returncode == 0
+    if news is None:
+        assert result.stderr == ""
+    else:
+        [line] = result.stderr.splitlines()
+        assert (
+            line.startswith("'writer' lost its worker before it could be closed") and news in line
+        )
+
+
 FAMILY = """
     import os, subprocess, sys, threading, psutil, lifeguard
     from tests.isolation.engine import Engine, wait_for
