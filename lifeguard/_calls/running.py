@@ -27,7 +27,7 @@ from .._gate import Lease
 from .._platform.interrupts import always
 from .request import Deadline, Reason, stop_error
 from .stopper import Stopper
-from .target import KINDS, handle_of, name_of
+from .target import KINDS, name_of, target_behind
 
 Function = Callable[[Any], Any]
 
@@ -48,7 +48,7 @@ class Call(Deadline):
     def __init__(
         self, target: Any, function: Function, timeout: float | None, cancel: Function | None
     ) -> None:
-        self._target: Any = target if isinstance(target, KINDS) else handle_of(target)
+        self._target: Any = target if isinstance(target, KINDS) else target_behind(target)
         self._is_on_wrapper = self._target is not target
         self._function: Any = _plain("function", function)
         self._cancel = None if cancel is None else _plain("cancel", cancel)

@@ -28,7 +28,11 @@ Target: TypeAlias = Handle[Any] | Source | Lease[Any]
 KINDS = (Handle, Source, Lease)
 
 
-def handle_of(target: object) -> Handle[Any]:
+def target_behind(target: object) -> Target:
+    """For an object of any other kind. That is its handle, unless its class knows better."""
+    if (find := getattr(type(target), "_lifeguard_target", None)) is not None:
+        found: Target = find(target)
+        return found
     handle: Handle[Any] | None = find_handle(target)
     if handle is None:
         expected = "a handle, an object with one as .handle, a Slot or a Lease"

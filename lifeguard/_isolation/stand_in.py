@@ -55,6 +55,11 @@ class StandIn(Closeable):
         """Its calls are part of this lease, and so go on after a graceful close has begun."""
         return type(self)(self._lifeguard_pool, lease.branch, self._lifeguard_handle)
 
+    def _lifeguard_target(self) -> Lease[Any] | Handle[Any]:
+        """A `call` on what `__leased__` gave is part of that lease too."""
+        lease = getattr(self._lifeguard_lease, "__self__", None)
+        return lease if isinstance(lease, Lease) else self.handle
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_lifeguard_")):  # Python and libraries probe for these
             raise AttributeError(f"a stand-in has no attribute {name!r}")
@@ -71,7 +76,10 @@ class StandIn(Closeable):
         return f"<StandIn {self._lifeguard_pool.name!r} {state}>"
 
     def __reduce__(self) -> NoReturn:
-        raise TypeError("a stand-in cannot be copied or pickled; call isolate() in each process")
+        raise TypeError(
+            "a stand-in cannot be copied, pickled or sent to a worker. Call isolate() in each "
+            "process; and give call() a function, such as `lambda it: it.method()`"
+        )
 
 
 def pool_of(stand_in: StandIn) -> Pool:

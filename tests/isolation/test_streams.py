@@ -1,3 +1,4 @@
+import asyncio
 import contextvars
 import gc
 
@@ -99,6 +100,14 @@ def test_a_stream_outlives_the_lease_that_it_began_under_and_a_swap():
             slot.swap(lifeguard.Handle(1, None))
             stream = version.count(3)
         assert engine.closed and list(stream) == [0, 1, 2]
+
+
+def test_a_call_on_a_leased_version_goes_on_after_a_swap():
+    with lifeguard.Slot(lifeguard.isolate(Engine)) as slot, slot.lease() as version:
+        assert slot.swap(lifeguard.Handle(1, None)).closed
+        assert lifeguard.call(version, lambda it: it.echo(1)) == 1
+        assert lifeguard.submit(version, lambda it: it.echo(2)).result(LIMIT) == 2
+        assert asyncio.run(lifeguard.acall(version, lambda it: it.echo(3))) == 3
 
 
 def test_a_reader_that_waits_for_the_worker_of_its_own_stream_is_refused(shared, monkeypatch):

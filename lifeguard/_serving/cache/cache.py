@@ -124,6 +124,11 @@ class Cache(Closeable, Generic[K, V]):
     def __repr__(self) -> str:
         return f"<Cache {self._name!r} {'closed' if self.closed else 'open'}>"
 
+    def _lifeguard_target(self) -> NoReturn:
+        raise TypeError(
+            "a Cache cannot be the target of a call; pass a lease from cache.lease(key)"
+        )
+
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Cache cannot be copied or pickled; make one in each process")
 
