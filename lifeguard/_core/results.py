@@ -1,4 +1,4 @@
-"""Refusing a result that would use a resource after its lease has ended."""
+"""Refusing what a user's function returned: something lazy from a call, or no resource."""
 
 import gc
 from itertools import starmap
@@ -21,6 +21,15 @@ def check_result(result: object) -> None:
         f"the function returned a {type(result).__name__}, which would run after its lease has "
         "ended; return a list, or take the lease inside it"
     )
+
+
+def check_made(result: object, maker: str) -> None:
+    """Raise unless what a factory returned can be the object that it was to make."""
+    if result is None:
+        raise ValueError(f"{maker} returned None; it must return the object that it makes")
+    if isinstance(result, CoroutineType):
+        result.close()
+        raise TypeError(f"{maker} returned a coroutine, which nothing would await")
 
 
 def _runs_code(result: object) -> bool:

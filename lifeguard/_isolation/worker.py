@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from .._calls.request import Deadline
 from .._core.exit import run_exit, skip_teardown
 from .._core.handle import Handle
+from .._core.results import check_made
 from .._errors import DestroyError
 from .._platform.stdlib import in_forked_child
 from .._platform.threads import start_dedicated
@@ -105,8 +106,7 @@ class Worker:
         _, factory = self._link.load()
         loading.clear()
         self._object = factory()
-        if self._object is None:
-            raise ValueError("the factory returned None; it must return the object to isolate")
+        check_made(self._object, "the factory")
         self._handle = Handle(self, Worker._close_object, name=type(self._object).__name__)
         return Told.RETURNED, pack(methods_of(self._object))
 

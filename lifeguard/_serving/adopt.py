@@ -9,6 +9,7 @@ from typing import TypeVar
 from .._core.arguments import check_function, wrong_type
 from .._core.handle import Handle, HandleLike, require_handle
 from .._core.orphans import Orphans
+from .._core.results import check_made
 from .._platform.interrupts import always, or_else
 
 T = TypeVar("T")
@@ -43,8 +44,7 @@ def adopt(
 
     def build_and_adopt() -> Handle[T]:
         result = always(build, orphans.stop)
-        if result is None:
-            raise ValueError("the factory returned None; it must return the object to guard")
+        check_made(result, "the factory")
         if parent is not None and parent.closed:  # a refused handle is destroyed at once
             orphans.close()
         made.append(Handle(result, close or _nothing, name=name, owner=parent))

@@ -1,5 +1,6 @@
 """What crosses, and what a stand-in forwards."""
 
+import asyncio
 import copy
 import os
 import sqlite3
@@ -213,6 +214,7 @@ def test_importing_lifeguard_imports_none_of_it_and_a_missing_package_names_the_
         (dict, {"owner": 1}, TypeError, "owner must be a handle"),
         (threading.Lock().locked, {}, TypeError, "the factory cannot be sent to a worker"),
         (lambda: None, {}, ValueError, "the factory returned None"),
+        (lambda: asyncio.sleep(0), {}, TypeError, "the factory returned a coroutine"),
         (lambda: 1 / 0, {"workers": 2, "restart": True}, ZeroDivisionError, "by zero"),
         (lambda: os._exit(7), {"restart": True}, lifeguard.CrashedError, "status 7 as it started"),
         (dict, {"memory_limit": 1000}, lifeguard.CrashedError, "passed its memory_limit"),

@@ -27,6 +27,7 @@ from ..._core.handle import Handle
 from ..._core.leases import holder_of
 from ..._core.node import find_handle
 from ..._core.records import Holder
+from ..._core.results import check_made
 from ..._core.version import (
     holders_under,
     holding_up_destructors,
@@ -179,8 +180,7 @@ class Entry(_Hot):
 
         def build() -> object:
             results.append(load(self.row.key))
-            if results[0] is None:
-                raise ValueError(f"load({self.row.label}) returned None")
+            check_made(results[0], f"load({self.row.label})")
             self._refuse_kept_leases()
             return results[0]
 

@@ -300,6 +300,7 @@ def test_a_bad_argument_is_named(options, error):
         ({"size": lambda key: 3}, ValueError, "'a' has size 3, which is over the budget of 2"),
         ({"idle": lambda key: -1}, ValueError, r"idle\('a'\)"),
         ({"load": lambda key: None}, ValueError, r"load\('a'\) returned None"),
+        ({"load": lambda key: asyncio.sleep(0)}, TypeError, r"load\('a'\) returned a coroutine"),
     ],
 )
 def test_a_bad_answer_about_a_key_reaches_the_caller_and_costs_nothing(options, error, message):
@@ -506,3 +507,8 @@ def test_an_owners_lock_covers_what_load_made_and_not_the_caches_leases():
                 pass
 
         assert isinstance(in_thread(asyncio.run, call()).exception(LIMIT), DeadlineError)
+
+
+def test_a_call_on_the_cache_itself_is_refused():
+    with Cache(str, budget=1) as cache, pytest.raises(TypeError, match=r"cache\.lease\(key\)"):
+        lifeguard.call(cache, print)
