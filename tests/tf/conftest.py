@@ -9,6 +9,8 @@ from tests.children import ROOT
 
 # TensorFlow's own notices would fill stderr. On some CPUs, one about oneDNN ignores the log level.
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="0")
+# A run that counts for ever keeps one of these threads, and other runs must get a turn.
+os.environ["TF_NUM_INTEROP_THREADS"] = "8"
 
 
 @pytest.fixture(scope="session")

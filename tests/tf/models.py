@@ -26,23 +26,16 @@ def graph_def(tf):
             tf.identity(v1.placeholder(name, None, f"{name}_in"), f"{name}_out")
         tf.split(graph.get_tensor_by_name("x:0"), 2, axis=1, name="halves")
 
-        # Counts to "steps" in small kernels, having first told "started" that it runs.
+        # Both count to "steps" in small kernels, and "count" first tells "started" that it runs.
+        # Neither loop uses a queue: docs/tensorflow.md says how that crashes TensorFlow itself.
         steps = v1.placeholder(tf.int64, [], "steps")
         started = v1.FIFOQueue(2**20, [tf.int32], shapes=[[]])
         started.dequeue("started")
-        with tf.control_dependencies([started.enqueue(1)]):
-            zero = tf.identity(tf.constant(0, tf.int64))
-        # A queue operation in each step hands the thread back, so that other runs get a turn.
-        ticks = v1.FIFOQueue(2**20, [tf.int64], shapes=[[]])
-
-        def step(i):
-            with tf.control_dependencies([ticks.enqueue(i)]):
-                ticked = ticks.dequeue()
-            with tf.control_dependencies([ticked]):
-                return [i + 1]
-
-        [count] = tf.while_loop(lambda i: i < steps, step, [zero], parallel_iterations=1)
-        tf.identity(count, "count")
+        for name, first in ("count", [started.enqueue(1)]), ("quiet_count", []):
+            with tf.control_dependencies(first):
+                zero = tf.identity(tf.constant(0, tf.int64))
+            [count] = tf.while_loop(lambda i: i < steps, lambda i: [i + 1], [zero])
+            tf.identity(count, name)
 
         # "take" blocks until "put" has run. The queue keeps the tensor that it was fed.
         queue = v1.FIFOQueue(10, [tf.string])

@@ -100,7 +100,7 @@ def test_control_deleting_a_session_behind_a_closed_flag_crashes(graph_path):
     for _ in range(cycles):
         status = api.TF_NewStatus()
         graph, session = raw_session(status)
-        ends = [_graph.find(api, graph, name, name) for name in ("count", "steps")]
+        ends = [_graph.find(api, graph, name, name) for name in ("quiet_count", "steps")]
         began, closed = threading.Event(), threading.Event()
         threads = [
             threading.Thread(target=serve, args=(session, *ends, began, closed)) for _ in range(3)
@@ -124,7 +124,7 @@ def test_close_racing_runs_is_clean(graph_path):
         try:
             while True:
                 began.set()
-                assert session.run(["count"], {"steps": 10}) == [10]
+                assert session.run(["quiet_count"], {"steps": 10}) == [10]
         except (lifeguard.ClosedError, lifeguard.CallCancelledError):
             stopped.append(True)
 

@@ -63,7 +63,7 @@ def test_tensorflow_may_be_imported_first(graph_path):
 @pytest.mark.parametrize(
     "work",
     [
-        "session.run(['count'], {'steps': 2**62})",
+        "session.run(['quiet_count'], {'steps': 2**62})",
         "session.run(['product'], {'square': np.ones((500, 500), 'float32')})",
         "load().close()",
     ],
