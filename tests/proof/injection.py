@@ -24,6 +24,7 @@ from threading import get_ident
 import lifeguard
 from lifeguard import CallCancelledError, ClosedError, DestroyError
 from lifeguard._gate import gate, invariants
+from lifeguard._gate.twin import transition as twin_transition
 from tests.waiting import LIMIT, in_thread
 
 from .failure import Failure, in_fork, soon
@@ -274,6 +275,34 @@ def _attempt(stage, function, tracer, *, expected, pin_traceback):
     return True
 
 
+def _check_invariants():
+    """One of lifeguard's threads may be running a destructor that had to wait for its lock:
+
+        the check   lists a node's dependants
+        the thread  destroys one of them
+        the check   finds that this one has no edge
+
+    The twin's mutex keeps that thread out. Nothing here can keep it out of the C gate, so there a
+    look counts only if the graph stood still meanwhile.
+    """
+    if not lifeguard.ACCELERATED:
+        return twin_transition.adds(lambda: invariants.check(gate.nodes()))()
+    while True:
+        before = _states()
+        try:
+            return invariants.check(gate.nodes())
+        except AssertionError:
+            if _states() == before:
+                raise
+
+
+def _states():
+    return [
+        (node, node.state, node.leases(), node.lock and (node.lock._holders(), node.lock._waiting))
+        for node in gate.nodes()
+    ]
+
+
 def _break_in(name, intruder, index, finish, room=None):
     """Returns the tracer."""
     faulthandler.register(signal.SIGALRM, chain=True)  # a hang shows where it is, and is fatal
@@ -307,7 +336,7 @@ def _break_in(name, intruder, index, finish, room=None):
         if stage.root.closed and not at_exit and error is not RecursionError:
             unaided = soon(lambda: stage.root.destroyed)
             stage.require(unaided, "the last lease out did not finish the job")
-        invariants.check(gate.nodes())
+        _check_invariants()
         finish(stage)
     except Exception:
         stage.require(False, traceback.format_exc())
