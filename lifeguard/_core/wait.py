@@ -44,6 +44,24 @@ class Crowd:
 
     _explained_at = -inf
 
+    def _take_the_floor(self, wait: Wait) -> bool:
+        """Whether this wait is to explain. Of those that ask at once, only the first may look."""
+
+        def look() -> bool:
+            if _speakers.setdefault(id(self), wait) is not wait or self._explained_at >= wait.began:
+                return False
+            self._explained_at = monotonic()
+            return True
+
+        def step_down() -> None:
+            if _speakers.get(id(self)) is wait:
+                del _speakers[id(self)]
+
+        return always(look, step_down)
+
+
+_speakers: dict[int, Wait] = {}  # by the id of their crowd
+
 
 class Wait:
     """One caller's wait. Use it once."""
@@ -126,9 +144,7 @@ class Wait:
         if self.crowd is not None and self.crowd._explained_at >= self.began:
             return
         why = self.explain()
-        if why is not None:
-            if self.crowd is not None:
-                self.crowd._explained_at = monotonic()
+        if why is not None and (self.crowd is None or self.crowd._take_the_floor(self)):
             log(f"{self.subject()} has waited {monotonic() - self.began:.0f} s:{why}")
 
     # The drivers.

@@ -10,6 +10,7 @@ import pytest
 from lifeguard import BusyError, Cache, DeadlineError, Handle, Lock
 from lifeguard._core import wait
 from lifeguard._serving.cache import entry as entry_module
+from lifeguard._serving.cache import miss
 from lifeguard._serving.cache.policy import Policy
 from tests.serving.cache.store import states, until_in_line, until_waiting, use
 from tests.waiting import LIMIT, in_thread, until
@@ -309,6 +310,8 @@ def test_a_stalled_wait_for_room_explains_itself(store, caplog, monkeypatch):
 
 def test_one_explanation_serves_all_who_are_waiting(store, caplog, monkeypatch):
     monkeypatch.setattr(wait, "LONGEST_PAUSE", 0.01)
+    # So slow that they are all at it together.
+    monkeypatch.setattr(miss, "describe_occupants", lambda _: time.sleep(0.05) or "")
     with store.cache(1) as cache:
         held = lease_elsewhere(cache, "a")
         callers = [in_thread(use, cache, "b") for _ in range(5)]
